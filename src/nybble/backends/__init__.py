@@ -1,0 +1,1 @@
+"""Back ends run Plans. They know no architecture and no file format."""

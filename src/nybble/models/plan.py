@@ -1,0 +1,123 @@
+"""A Plan: a model as a flat list of operations, which is all that a back end knows of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble.checkpoints.tensor import Tensor
+
+Vector = NDArray[np.float32]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Float32 values, [n_rows, width], with one row for each token of a step."""
+
+    name: str
+    width: int
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """Rotates the first 2 * len(frequencies) dimensions of each head by position * frequency."""
+
+    frequencies: Vector
+    adjacent: bool  # pairs dimension 2i with 2i + 1, not i with i + len(frequencies)
+
+
+@dataclass(frozen=True, eq=False)
+class KVSlot:
+    """One layer's share of every KV page. Compared by identity."""
+
+    n_kv_heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class Embed:
+    """out = table[token], or out += table[position]."""
+
+    table: Tensor
+    out: Buffer
+    index: Literal["token", "position"] = "token"
+
+
+@dataclass(frozen=True)
+class Norm:
+    source: Buffer
+    out: Buffer
+    kind: Literal["rms", "layer"]
+    weight: Vector
+    bias: Vector | None
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Projection:
+    """out = source @ weight.T + bias, optionally times activation(source @ gate.T + gate_bias).
+
+    Without a gate, `activation` applies to the result. With `accumulate` it is added to `out`.
+    """
+
+    weight: Tensor
+    out: Buffer
+    bias: Vector | None = None
+    activation: Activation | None = None
+    gate: Tensor | None = None
+    gate_bias: Vector | None = None
+    accumulate: bool = False
+
+
+@dataclass(frozen=True)
+class Linear:
+    """Projections of one source, run as one job."""
+
+    source: Buffer
+    projections: tuple[Projection, ...]
+    float_input: bool = False  # never round the source to int8
+
+
+@dataclass(frozen=True)
+class StoreKV:
+    """Writes each row's key (rotated) and value to the cache."""
+
+    key: Buffer
+    value: Buffer
+    slot: KVSlot
+    rope: Rope | None
+
+
+@dataclass(frozen=True)
+class Attend:
+    """Causal attention of each row's query (rotated) over its sequence's cache."""
+
+    query: Buffer
+    out: Buffer
+    slot: KVSlot
+    rope: Rope | None
+    n_heads: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class KeepWanted:
+    """Drops the rows whose logits nobody asked for. Only `buffers` keep their values.
+
+    It follows the last StoreKV, so the rest of the last layer runs on the wanted rows alone.
+    """
+
+    buffers: tuple[Buffer, ...]
+
+
+Operation = Embed | Norm | Linear | StoreKV | Attend | KeepWanted
+
+
+@dataclass(frozen=True)
+class Plan:
+    operations: tuple[Operation, ...]
+    logits: Buffer  # written by the last operation, a Linear; its width is the vocabulary's size

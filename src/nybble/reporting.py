@@ -1,0 +1,45 @@
+"""How lower layers talk to the user: one-time notices and progress."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Literal
+
+Unit = Literal["bytes", "tokens"]
+Advance = Callable[[int], None]
+Display = Callable[[str, int, Unit], AbstractContextManager[Advance]]
+
+_log = logging.getLogger("nybble")
+_said: set[str] = set()
+_display: ContextVar[Display | None] = ContextVar("nybble_progress_display", default=None)
+
+
+def say_once(message: str) -> None:
+    """Warn through the "nybble" logger, which reaches standard error unless it is configured."""
+    if message not in _said:
+        _said.add(message)
+        _log.warning("nybble: %s", message)
+
+
+@contextmanager
+def showing_progress(display: Display) -> Iterator[None]:
+    """Send the progress of work started in this context to `display`."""
+    token = _display.set(display)
+    try:
+        yield
+    finally:
+        _display.reset(token)
+
+
+@contextmanager
+def progress(description: str, total: int, unit: Unit) -> Iterator[Advance]:
+    """Yield a function that takes each further amount done. Silent unless a display is set."""
+    display = _display.get()
+    if display is None:
+        yield lambda amount: None
+    else:
+        with display(description, total, unit) as advance:
+            yield advance

@@ -1,0 +1,1 @@
+"""Helpers shared by the tests: outside data, tiny models and reference arithmetic."""
