@@ -1,0 +1,14 @@
+"""What this process may use of the machine. Nothing is cached: limits can change while it runs."""
+
+from nybble.machine.sizes import format_bytes, parse_bytes
+from nybble.machine.system import available_memory, default_threads, usable_cpus
+from nybble.machine.threads import ThreadChoice
+
+__all__ = [
+    "ThreadChoice",
+    "available_memory",
+    "default_threads",
+    "format_bytes",
+    "parse_bytes",
+    "usable_cpus",
+]
