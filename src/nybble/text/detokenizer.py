@@ -1,0 +1,36 @@
+"""Generated tokens to text, one token at a time."""
+
+from __future__ import annotations
+
+from codecs import utf_8_decode
+from collections.abc import Callable
+
+
+class Detokenizer:
+    """Turns one sequence's tokens into pieces of text that never split a character.
+
+    `token_bytes` gives what a token prints. With `drop_space`, a space at the very start is left
+    out, because the tokenizer would have put it there itself.
+    """
+
+    __slots__ = ("_drop_space", "_pending", "_token_bytes")
+
+    def __init__(self, token_bytes: Callable[[int], bytes], *, drop_space: bool) -> None:
+        self._token_bytes = token_bytes
+        self._drop_space = drop_space
+        self._pending = b""  # the first bytes of an unfinished character
+
+    def push(self, token: int) -> str:
+        """Return the characters that `token` completes. Invalid bytes become U+FFFD."""
+        data = self._pending + self._token_bytes(token)
+        if self._drop_space and data:
+            self._drop_space = False
+            data = data.removeprefix(b" ")
+        text, n_used = utf_8_decode(data, "replace", False)
+        self._pending = data[n_used:]
+        return text
+
+    def flush(self) -> str:
+        """End the sequence: U+FFFD if it stopped inside a character, else nothing."""
+        pending, self._pending = self._pending, b""
+        return pending.decode("utf-8", "replace")

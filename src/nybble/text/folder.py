@@ -1,0 +1,214 @@
+"""The tokenizer of a Hugging Face folder, read as transformers reads it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nybble.errors import CheckpointError, UnsupportedError
+from nybble.text import spelling
+from nybble.text.tokenizer import Tokenizer, library_errors
+
+if TYPE_CHECKING:
+    import tokenizers
+
+MAX_FILE_BYTES = 256 << 20
+
+_FIX = "Download the model again."
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_CLASS_TOKENS = {
+    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
+}
+
+
+def tokenizer_from_folder(folder: Path) -> Tokenizer:
+    """Read tokenizer.json and the settings and chat template beside it.
+
+    Raises `CheckpointError` if they are missing or damaged, `UnsupportedError` for a kind of
+    tokenizer that nybble cannot decode.
+    """
+    backend = _read_backend(folder / "tokenizer.json")
+    config = _read_json(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in config:
+        config |= _read_json(folder / "special_tokens_map.json")
+    with library_errors(CheckpointError, f"{folder}: the tokenizer's settings are invalid", _FIX):
+        spell = _choose_spelling(backend, folder)
+        class_name = _class_name(config, _read_json(folder / "config.json").get("model_type"))
+        _follow_class(backend, class_name, config, spell)
+        for name, text in _CLASS_TOKENS.get(class_name, {}).items():
+            if backend.token_to_id(text) is not None:
+                config.setdefault(name, text)
+        named = _add_configured_tokens(backend, config)
+        ids = {
+            name: token
+            for name, text in named.items()
+            if (token := backend.token_to_id(text)) is not None
+        }
+        start_tokens = _post_processor_prefix(backend)
+        if not start_tokens and config.get("add_bos_token") and "bos_token" in ids:
+            start_tokens = [ids["bos_token"]]
+        last_added = max(backend.get_added_tokens_decoder(), default=-1)
+        return Tokenizer(
+            backend,
+            n_tokens=max(backend.get_vocab_size(with_added_tokens=False), last_added + 1),
+            piece=backend.id_to_token,
+            spell=spell,
+            start_tokens=start_tokens,
+            end_tokens=[ids["eos_token"]] if "eos_token" in ids else [],
+            named_tokens=named,
+            chat_template=_chat_template(folder, config),
+            chats_need_start=False,
+        )
+
+
+def _read(path: Path) -> str | None:
+    """The text of a model's file, or None if there is no such file."""
+    try:
+        if not path.is_file():
+            return None
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise CheckpointError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB. {_FIX}")
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except (OSError, UnicodeError) as error:
+        raise CheckpointError(f"Cannot read {path}: {error}. {_FIX}") from None
+    if text.startswith("version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer. Run `git lfs pull` to get the file.")
+    return text
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    text = _read(path)
+    try:
+        value = {} if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}. {_FIX}") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} must hold a JSON object. {_FIX}")
+    return value
+
+
+def _read_backend(path: Path) -> tokenizers.Tokenizer:
+    import tokenizers
+
+    text = _read(path)
+    if text is None:
+        raise CheckpointError(
+            f"{path.parent} has no tokenizer.json. Copy it from the model's repository, or write "
+            "it with transformers: AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
+        )
+    with library_errors(CheckpointError, f"{path} is not a valid tokenizer", _FIX):
+        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
+    backend.no_truncation()
+    backend.no_padding()
+    if isinstance(backend.model, tokenizers.models.BPE):
+        backend.model.dropout = None
+    return backend
+
+
+def _steps(component: Any) -> Iterator[dict[str, Any]]:
+    """The settings of a decoder or pre-tokenizer, with sequences flattened."""
+    pending = [] if component is None else [json.loads(component.__getstate__())]
+    while pending:
+        step = pending.pop()
+        if step["type"] == "Sequence":
+            pending += step.get("decoders") or step.get("pretokenizers") or []
+        else:
+            yield step
+
+
+def _choose_spelling(backend: tokenizers.Tokenizer, folder: Path) -> spelling.Spelling:
+    kinds = {step["type"] for step in _steps(backend.decoder)}
+    unknown = kinds - {"ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
+    if unknown:
+        raise UnsupportedError(
+            f"{folder / 'tokenizer.json'} uses the decoder {min(unknown)}. nybble reads "
+            "byte-level and SentencePiece tokenizers; use a model that has one."
+        )
+    splitters = {step["type"] for step in _steps(backend.pre_tokenizer)}
+    if "ByteLevel" in kinds | splitters:
+        return spelling.byte_level
+    return spelling.sentencepiece if kinds or "Metaspace" in splitters else spelling.words
+
+
+def _class_name(config: dict[str, Any], model_type: object) -> str:
+    """The tokenizer class that transformers would pick, where it is one that alters the file."""
+    if model_type not in (None, "llama", "gpt2"):
+        return ""
+    default = "GPT2Tokenizer" if model_type == "gpt2" else ""
+    return str(config.get("tokenizer_class") or default).removesuffix("Fast")
+
+
+def _follow_class(
+    backend: tokenizers.Tokenizer, class_name: str, config: dict[str, Any], spell: spelling.Spelling
+) -> None:
+    """These two classes keep the file's vocabulary and merges, but split text their own way."""
+    from tokenizers import normalizers, pre_tokenizers
+
+    add_space = config.get("add_prefix_space")
+    if class_name == "GPT2Tokenizer" and spell is spelling.byte_level:
+        backend.normalizer = normalizers.Sequence([])
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(add_space))
+    elif class_name == "LlamaTokenizer" and spell is spelling.sentencepiece:
+        scheme = "never" if add_space is False else "always" if config.get("legacy") else "first"
+        backend.normalizer = normalizers.Sequence([])
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+
+
+def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> dict[str, str]:
+    """Add the tokens that only the settings list. Returns the named ones, such as `eos_token`."""
+    from tokenizers import AddedToken
+
+    entries: dict[str, dict[str, Any]] = {
+        entry.content: {flag: getattr(entry, flag) for flag in _FLAGS}
+        for _, entry in sorted(backend.get_added_tokens_decoder().items())
+    }
+    listed = config.get("added_tokens_decoder") or {}
+    for key in sorted(listed, key=int):
+        entries[listed[key]["content"]] = _flags(listed[key])
+
+    named = {key: value for key, value in config.items() if key.endswith("_token")}
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
+    if isinstance(extra, dict):
+        named, extra = named | extra, []
+    named = {key: value for key, value in named.items() if value and isinstance(value, (str, dict))}
+    for value in [*named.values(), *extra]:
+        entries.setdefault(_content(value), _flags(value) | {"special": True})
+    for value in named.values():
+        entries[_content(value)]["special"] = True
+
+    backend.add_tokens([AddedToken(text, **flags) for text, flags in entries.items()])
+    return {name: _content(value) for name, value in named.items()}
+
+
+def _content(token: str | dict[str, Any]) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _flags(token: str | dict[str, Any]) -> dict[str, Any]:
+    return {} if isinstance(token, str) else {flag: token[flag] for flag in _FLAGS if flag in token}
+
+
+def _post_processor_prefix(backend: tokenizers.Tokenizer) -> list[int]:
+    """What the file puts before a text. What it puts after, an EOS, has no place in a prompt."""
+    sample = next(filter(None, map(backend.id_to_token, range(256))), "")
+    encoding = backend.encode("a" + sample)
+    mask = encoding.special_tokens_mask
+    return list(encoding.ids[: mask.index(0)] if 0 in mask else encoding.ids[:1])
+
+
+def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
+    source = _read(folder / "chat_template.jinja")
+    if source is not None:
+        return source
+    value = config.get("chat_template") or _read_json(folder / "chat_template.json").get(
+        "chat_template"
+    )
+    if isinstance(value, list):
+        value = {item.get("name"): item.get("template") for item in value if isinstance(item, dict)}
+    if isinstance(value, dict):
+        value = value.get("default")
+    return value if isinstance(value, str) else None

@@ -1,0 +1,173 @@
+"""The tokenizer of a GGUF file, built so that it gives llama.cpp's ids."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from nybble.errors import CheckpointError, UnsupportedError
+from nybble.reporting import say_once
+from nybble.text import spelling
+from nybble.text.gguf_vocabulary import Kind, Vocabulary, damaged
+from nybble.text.split_rules import SPLIT_RULES, SplitRule
+from nybble.text.tokenizer import Tokenizer, library_errors
+
+if TYPE_CHECKING:
+    import tokenizers
+
+_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+
+
+def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
+    """Build the tokenizer that a GGUF file's metadata describes.
+
+    Raises `CheckpointError` if the keys are missing or inconsistent, and `UnsupportedError` for a
+    kind of vocabulary or a splitting rule that nybble does not know.
+    """
+    model = metadata.get("tokenizer.ggml.model")
+    if not isinstance(model, str):
+        raise damaged("model", "is missing or is not a name")
+    if model not in ("llama", "gpt2"):
+        raise UnsupportedError(
+            f"The GGUF file's tokenizer.ggml.model is {model[:80]!r}. nybble reads 'llama' and "
+            "'gpt2' vocabularies; use the model's safetensors files instead."
+        )
+    rule = _split_rule(metadata.get("tokenizer.ggml.pre")) if model == "gpt2" else None
+    vocabulary = Vocabulary(metadata)
+    defaults = {} if rule else _SENTENCEPIECE_IDS
+    named = {
+        name: token
+        for name in _NAMES
+        if (token := vocabulary.token(name, defaults.get(name))) is not None
+    }
+    end_tokens = vocabulary.end_tokens() | ({named["eos"]} if "eos" in named else set())
+    start_tokens = _start_tokens(metadata, vocabulary, named.get("bos"), rule)
+    pieces = vocabulary.tokens.copy()
+    for token in vocabulary.of_kind(Kind.UNUSED, Kind.UNDEFINED):
+        pieces[token] = ""
+    template = metadata.get("tokenizer.chat_template")
+    with library_errors(CheckpointError, "The GGUF vocabulary is invalid", "Convert it again."):
+        if rule:
+            backend = _byte_level(vocabulary, rule)
+        else:
+            backend = _sentencepiece(vocabulary, named.get("unknown"))
+        _add_tokens(backend, metadata, vocabulary, {*end_tokens, *start_tokens})
+        return Tokenizer(
+            backend,
+            n_tokens=len(pieces),
+            piece=pieces.__getitem__,
+            spell=spelling.byte_level if rule else spelling.sentencepiece,
+            start_tokens=start_tokens,
+            end_tokens=end_tokens,
+            named_tokens={_NAMES[name]: vocabulary.tokens[token] for name, token in named.items()},
+            chat_template=template if isinstance(template, str) else None,
+            chats_need_start=True,
+        )
+
+
+def _split_rule(name: object) -> SplitRule:
+    if name is None or (isinstance(name, str) and not name):
+        say_once(
+            "this GGUF file has no tokenizer.ggml.pre, so text is split by a general rule and "
+            "replies may be worse. Download or convert a newer file."
+        )
+        return SPLIT_RULES["default"]
+    if not isinstance(name, str):
+        raise damaged("pre", "is not a name")
+    if name not in SPLIT_RULES:
+        raise UnsupportedError(
+            f"The GGUF file's tokenizer.ggml.pre is {name[:80]!r}, a rule for splitting text that "
+            "nybble does not know. Use the model's safetensors files instead."
+        )
+    return SPLIT_RULES[name]
+
+
+def _start_tokens(
+    metadata: Mapping[str, Any], vocabulary: Vocabulary, bos: int | None, rule: SplitRule | None
+) -> list[int]:
+    wanted = vocabulary.flag("add_bos_token", rule.add_bos if rule else True)
+    if not wanted and str(metadata.get("general.architecture")).startswith("gemma"):
+        say_once("this GGUF file asks for no BOS token, but Gemma needs one, so it is added.")
+        wanted = True
+    if not wanted:
+        return []
+    if bos is None:
+        raise damaged("bos_token_id", "is missing, though prompts must start with that token")
+    return [bos]
+
+
+def _byte_level(vocabulary: Vocabulary, rule: SplitRule) -> tokenizers.Tokenizer:
+    import tokenizers
+    from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
+
+    # Pairs point at the vocabulary's own strings, which saves 30 MB on Llama 3's 280,000 merges.
+    ids, tokens = vocabulary.ids, vocabulary.tokens
+    merges = []
+    for merge in vocabulary.strings("merges"):
+        left, _, right = merge.partition(" ")
+        try:
+            ids[left + right]
+            merges.append((tokens[ids[left]], tokens[ids[right]]))
+        except KeyError:
+            raise damaged("merges", f"has {merge[:80]!r}, which is not in the vocabulary") from None
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE(ids, merges, ignore_merges=rule.whole_words)
+    )
+    splits = [Split(tokenizers.Regex(pattern), "isolated") for pattern in rule.patterns]
+    backend.pre_tokenizer = Sequence([*splits, ByteLevel(add_prefix_space=False, use_regex=False)])
+    return backend
+
+
+def _sentencepiece(vocabulary: Vocabulary, unknown: int | None) -> tokenizers.Tokenizer:
+    import tokenizers
+    from tokenizers.normalizers import Prepend, Replace, Sequence
+
+    model = tokenizers.models.BPE(
+        vocabulary.ids, _merges_from_scores(vocabulary), byte_fallback=True
+    )
+    if unknown is not None and vocabulary.tokens[unknown]:
+        model.unk_token = vocabulary.tokens[unknown]
+    backend = tokenizers.Tokenizer(model)
+    prefix = [Prepend(" ")] if vocabulary.flag("add_space_prefix", True) else []
+    backend.normalizer = Sequence([*prefix, Replace(" ", spelling.SPACE_MARK)])
+    return backend
+
+
+def _merges_from_scores(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    """SentencePiece joins the two neighbours that make the best piece; list those joins by rank.
+
+    Among equal scores it joins the leftmost pair, so a run of spaces grows from its left end.
+    Ranking the longer left part first has the same effect.
+    """
+    ids, tokens = vocabulary.ids, vocabulary.tokens
+    scores = vocabulary.numbers("scores", 0).tolist()
+    ranked = []
+    for token in vocabulary.of_kind(Kind.NORMAL, Kind.USER_DEFINED):
+        piece = tokens[token]
+        for cut in range(1, len(piece)):
+            if (left := piece[:cut]) in ids and (right := piece[cut:]) in ids:
+                ranked.append((-scores[token], -cut, left, right))
+    ranked.sort()
+    return [entry[2:] for entry in ranked]
+
+
+def _add_tokens(
+    backend: tokenizers.Tokenizer,
+    metadata: Mapping[str, Any],
+    vocabulary: Vocabulary,
+    also_control: set[int],
+) -> None:
+    """Register the tokens that are matched whole, before any splitting."""
+    from tokenizers import AddedToken
+
+    control = also_control.union(vocabulary.of_kind(Kind.CONTROL, Kind.UNKNOWN))
+    # Phi-3's tokens swallow the white space after them, which GGUF has no key for.
+    family = f"{metadata.get('general.architecture')} {metadata.get('general.name')}".lower()
+    is_phi3 = "phi3" in family or "phi-3" in family
+    added = []
+    for token in sorted(control.union(vocabulary.of_kind(Kind.USER_DEFINED))):
+        text = vocabulary.tokens[token]
+        rstrip = is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>")
+        added.append(AddedToken(text, special=token in control, normalized=False, rstrip=rstrip))
+    backend.add_tokens(added)

@@ -1,0 +1,47 @@
+"""Keeps the control tokens that a message spells out from acting as control tokens.
+
+The `tokenizers` library looks for control tokens before it normalizes text. So a `BREAK` put
+inside one hides it, and a normalizer that deletes `BREAK` hands the model's ordinary rules the
+text exactly as it was written. The whole prompt is still encoded in one call.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+
+# Digits pass unchanged through a template's tojson, repr, trim and changes of case. These are
+# random so that no text holds them by chance.
+BREAK = f"{int.from_bytes(os.urandom(12), 'big'):029d}"
+
+
+class Shield:
+    """Puts `BREAK` after the first character of each of `tokens` found in a text."""
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        groups: dict[str, list[str]] = {}
+        for token in tokens:
+            if len(token) > 1:
+                groups.setdefault(token[:2], []).append(token)
+        self._by_opening = {opening: tuple(group) for opening, group in groups.items()}
+        self._tokens = [token for group in groups.values() for token in group]
+        self._longest = max(map(len, self._tokens), default=0)
+        first_characters = {re.escape(opening[0]) for opening in groups}
+        self._first_character = re.compile("|".join(first_characters) or "(?!)")
+
+    def __call__(self, text: str) -> str:
+        end = len(text.rstrip())
+        parts, done = [], 0
+        for match in self._first_character.finditer(text):
+            start = match.start()
+            whole = text.startswith(self._by_opening.get(text[start : start + 2], ()), start)
+            if whole or (0 < end - start < self._longest and self._begins_token(text[start:end])):
+                parts.append(text[done : start + 1])
+                done = start + 1
+        return BREAK.join([*parts, text[done:]])
+
+    def _begins_token(self, ending: str) -> bool:
+        """Whether the next field that a template writes could complete a token."""
+        # A word is left alone, since templates compare roles and other names.
+        return not ending[0].isalnum() and any(token.startswith(ending) for token in self._tokens)

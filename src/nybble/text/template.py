@@ -1,0 +1,104 @@
+"""Chat templates: a conversation to the prompt that the model was trained on."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from nybble.errors import InputError, OptionError, TemplateError
+from nybble.text.files import read_text_file
+from nybble.text.messages import checked_messages, plain_data
+from nybble.text.named_templates import NAMED_TEMPLATES
+from nybble.text.tokenizer import Tokenizer
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class ChatTemplate:
+    """A Jinja chat template, compiled on first use. Threads may share it.
+
+    With `add_start`, a prompt gets the model's BOS even if the template does not write it.
+    """
+
+    def __init__(self, source: str, tokenizer: Tokenizer, *, add_start: bool = False) -> None:
+        self.source = source
+        self._tokenizer = tokenizer
+        self._add_start = add_start or tokenizer.chats_need_start
+        self._compiled: Callable[[dict[str, Any]], str] | None = None
+
+    def compile(self) -> Callable[[dict[str, Any]], str]:
+        """Compile the source if that is not done yet. Raises `TemplateError` if it is invalid."""
+        if self._compiled is None:
+            from nybble.text.sandbox import compile_template
+
+            self._compiled = compile_template(self.source)
+        return self._compiled
+
+    def render(self, messages: Messages, **variables: Any) -> str:
+        """The prompt for the assistant's next turn. `variables` are passed to the template.
+
+        Raises `InputError` for malformed messages, `TemplateError` if the template fails.
+        """
+        return self._render(messages, variables, str)
+
+    def encode(self, messages: Messages, **variables: Any) -> list[int]:
+        """The ids of `render`'s prompt, where only the template can write control tokens."""
+        tokenizer = self._tokenizer
+        tokens = tokenizer.encode_bare(self._render(messages, variables, tokenizer.shield))
+        return tokenizer.with_start(tokens) if self._add_start else tokens
+
+    def _render(
+        self, messages: Messages, variables: dict[str, Any], change: Callable[[str], str]
+    ) -> str:
+        context: dict[str, Any] = {"tools": None, "documents": None, "add_generation_prompt": True}
+        context |= self._tokenizer.named_tokens
+        context |= {name: plain_data(value, name, change) for name, value in variables.items()}
+        context["messages"] = [
+            plain_data(message, f"messages[{index}]", change)
+            for index, message in enumerate(checked_messages(messages))
+        ]
+        return self.compile()(context)
+
+
+def choose_template(
+    option: str | os.PathLike[str] | None, tokenizer: Tokenizer
+) -> ChatTemplate | None:
+    """The template that `option` names, holds or points to; for None, the model's own, if any.
+
+    The user's choice is compiled at once. The model's own is not, so that a broken one stands in
+    the way of chats only. Raises `OptionError` or `TemplateError`.
+    """
+    if option is None:
+        source = tokenizer.chat_template
+        return ChatTemplate(source, tokenizer) if source else None
+    if isinstance(option, str) and option in NAMED_TEMPLATES:
+        template = ChatTemplate(NAMED_TEMPLATES[option], tokenizer, add_start=True)
+    elif isinstance(option, str) and _is_jinja(option):
+        template = ChatTemplate(option, tokenizer)
+    else:
+        template = ChatTemplate(_read_template(option), tokenizer)
+    template.compile()
+    return template
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+def _read_template(option: object) -> str:
+    choices = f"a name ({', '.join(NAMED_TEMPLATES)}), a file or Jinja text"
+    if not isinstance(option, (str, os.PathLike)):
+        raise OptionError(f"chat_template must be {choices}, not {type(option).__name__}.")
+    path = os.path.expanduser(os.fsdecode(option))
+    if not os.path.exists(path):
+        raise OptionError(f"chat_template {path[:200]!r} was not found. Give {choices}.")
+    try:
+        source = read_text_file(path)
+    except InputError as error:
+        raise OptionError(f"chat_template: {error}") from None
+    if not _is_jinja(source):
+        raise TemplateError(f"{path} holds no Jinja, so it would ignore the messages. Check it.")
+    if source.lstrip().startswith("{") and '"chat_template"' in source:
+        raise TemplateError(f"{path} is JSON. Save its chat_template value in a file of its own.")
+    return source

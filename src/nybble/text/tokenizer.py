@@ -1,0 +1,209 @@
+"""A model's tokenizer, whatever file it came from."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from nybble.errors import CheckpointError, InputError, NybbleError
+from nybble.text import spelling
+from nybble.text.detokenizer import Detokenizer
+from nybble.text.shield import BREAK, Shield
+
+if TYPE_CHECKING:
+    import tokenizers
+
+MAX_TEXT_CHARACTERS = 16 << 20
+
+# Some models, such as DeepSeek's, mark turns with added tokens that they do not call special.
+_TURN_MARKER = re.compile(r"<[|｜].+[|｜]>")
+
+
+@contextmanager
+def library_errors(kind: type[NybbleError], problem: str, fix: str) -> Iterator[None]:
+    """Turn what `tokenizers` raises, which is a bare Exception or a Rust panic, into `kind`."""
+    try:
+        yield
+    except NybbleError:
+        raise
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        reason = " ".join(str(error).split())[:200] or type(error).__name__
+        raise kind(f"{problem}: {reason}. {fix}") from None
+
+
+def check_text(text: str, what: str) -> None:
+    """Raise `InputError`, naming `what`, unless `text` is Unicode text of a usable length."""
+    if not isinstance(text, str):
+        raise InputError(f"{what} must be a str, not {type(text).__name__}.")
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise InputError(
+            f"{what} has {len(text):,} characters and the limit is {MAX_TEXT_CHARACTERS:,}. "
+            "Use a part of it."
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{what} has a lone surrogate, U+{ord(text[error.start]):04X}, at character "
+            f"{error.start:,}. It was probably decoded wrongly; pass valid Unicode or UTF-8."
+        ) from None
+
+
+class Tokenizer:
+    """Text to token ids and back. It never changes once built, so threads may share it.
+
+    It takes over `backend`, whose special added tokens are the control tokens. `piece` gives an
+    id's entry in the vocabulary and `spell` that entry's bytes. `start_tokens` go before every
+    prompt: the BOS, if the model wants one. `chats_need_start` says that they go before a chat too
+    when its template does not write them. `named_tokens` are template variables like `eos_token`.
+    """
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        *,
+        n_tokens: int,
+        piece: Callable[[int], str | None],
+        spell: spelling.Spelling,
+        start_tokens: Sequence[int],
+        end_tokens: Iterable[int],
+        named_tokens: Mapping[str, str],
+        chat_template: str | None,
+        chats_need_start: bool,
+    ) -> None:
+        self.n_tokens = n_tokens
+        self.start_tokens = list(start_tokens)
+        self.end_tokens = frozenset(end_tokens)
+        self.named_tokens = dict(named_tokens)
+        self.chat_template = chat_template
+        self.chats_need_start = chats_need_start
+        self._backend = backend
+        added = backend.get_added_tokens_decoder()
+        self._added = {token: entry.content for token, entry in added.items()}
+        self._control = frozenset(token for token, entry in added.items() if entry.special)
+        self._shielded = _prepare_for_shield(backend)
+        self._printed_bytes = _printer(n_tokens, piece, spell, self._added, self._control)
+        self._space_at_start = spell is spelling.words or self._adds_space("")
+        self._space_after_added = bool(self._control) and self._adds_space(
+            self._added[min(self._control)]
+        )
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a prompt: control tokens are parsed, and a BOS is added but never doubled."""
+        return self.with_start(self.encode_bare(text))
+
+    def encode_bare(self, text: str) -> list[int]:
+        """The ids of `text` with nothing added. Raises `InputError`."""
+        check_text(text, "The text")
+        with library_errors(InputError, "The tokenizer cannot encode this text", "Change it."):
+            # The batch calls start a thread pool, which would not survive a fork.
+            return list(self._backend.encode(text, add_special_tokens=False).ids)
+
+    def with_start(self, tokens: list[int]) -> list[int]:
+        """`tokens` after the model's start tokens, unless they begin with them already."""
+        start = self.start_tokens
+        return tokens if tokens[: len(start)] == start else start + tokens
+
+    @functools.cached_property
+    def shield(self) -> Callable[[str], str]:
+        """Marks a text so that, inside any prompt, it encodes without control tokens."""
+        return Shield(self._shielded)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """The text that `encode` would turn into `tokens`.
+
+        What `encode` adds is left out: a BOS at the start and SentencePiece's extra space. Other
+        control tokens come back as their text, and ids past the vocabulary as nothing.
+        """
+        ids = _token_ids(tokens)
+        if ids[: len(self.start_tokens)] == self.start_tokens:
+            del ids[: len(self.start_tokens)]
+        parts, drop_space = [], self._space_at_start
+        for token in ids:
+            if token in self._added:
+                parts.append(self._printed_bytes(token) or self._added[token].encode())
+                drop_space = self._space_after_added
+            elif data := self._printed_bytes(token):
+                parts.append(data.removeprefix(b" ") if drop_space else data)
+                drop_space = False
+        return b"".join(parts).decode("utf-8", "replace")
+
+    def detokenizer(self, prompt: Sequence[int]) -> Detokenizer:
+        """A decoder for the tokens that follow `prompt`. It prints no control tokens.
+
+        After text, SentencePiece's leading space is a real one and is kept. After a control token
+        or an empty prompt a new text begins, and the space is dropped.
+        """
+        begins_text = len(prompt) == 0 or prompt[-1] in self._control
+        return Detokenizer(self._printed_bytes, drop_space=begins_text and self._space_at_start)
+
+    def _adds_space(self, before: str) -> bool:
+        """Whether encoding puts a space in front of the text that follows `before`."""
+        try:
+            tokens = self.encode_bare(before + "a")
+        except InputError as error:
+            raise CheckpointError(f"The model's tokenizer is damaged. {error}") from None
+        return b"".join(map(self._printed_bytes, tokens)).startswith(b" ")
+
+
+def _prepare_for_shield(backend: tokenizers.Tokenizer) -> list[str]:
+    """Make `backend` delete each `BREAK` after matching the tokens returned, and not before."""
+    from tokenizers import normalizers
+
+    steps = [normalizers.Replace(BREAK, "")]
+    if backend.normalizer is not None:
+        steps.append(backend.normalizer)
+    backend.normalizer = normalizers.Sequence(steps)
+    shielded = [
+        entry
+        for entry in backend.get_added_tokens_decoder().values()
+        if entry.special or _TURN_MARKER.fullmatch(entry.content)
+    ]
+    backend.add_tokens([_matched_early(entry) for entry in shielded if entry.normalized])
+    return [entry.content for entry in shielded]
+
+
+def _matched_early(entry: tokenizers.AddedToken) -> tokenizers.AddedToken:
+    from tokenizers import AddedToken
+
+    flags = {name: getattr(entry, name) for name in ("single_word", "lstrip", "rstrip", "special")}
+    return AddedToken(entry.content, normalized=False, **flags)
+
+
+def _printer(
+    n_tokens: int,
+    piece: Callable[[int], str | None],
+    spell: spelling.Spelling,
+    added: Mapping[int, str],
+    control: frozenset[int],
+) -> Callable[[int], bytes]:
+    """What each id prints, worked out on first use: a full table would delay the first token."""
+
+    @functools.lru_cache(maxsize=1 << 16)
+    def printed_bytes(token: int) -> bytes:
+        if token in control or not 0 <= token < n_tokens:
+            return b""
+        if token in added and spell is spelling.byte_level:
+            return added[token].encode()
+        entry = piece(token)
+        return spell(entry) if entry else b""
+
+    return printed_bytes
+
+
+def _token_ids(tokens: Iterable[int]) -> list[int]:
+    if isinstance(tokens, (str, bytes)):
+        raise InputError(f"Tokens must be a list of integer ids, not {type(tokens).__name__}.")
+    try:
+        ids = [operator.index(token) for token in tokens]
+    except TypeError as error:
+        raise InputError(f"Tokens must be a list of integer ids: {error}.") from None
+    if ids and min(ids) < 0:
+        raise InputError(f"Token ids start at 0, but one is {min(ids)}.")
+    return ids
