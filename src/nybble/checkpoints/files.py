@@ -1,0 +1,141 @@
+"""Reading a model's files, and saying what a wrong one really is."""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+import reprlib
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from nybble.checkpoints.tensor import Block, Tensor
+from nybble.errors import CheckpointError, NybbleError, UnsupportedError
+
+MAX_JSON_BYTES = 32 << 20
+
+# A page fault may map neighbouring pages too, up to the 2 MiB of a huge page.
+_FAULT_REACH_BYTES = 2 << 20
+
+_short = reprlib.Repr()
+_short.maxstring = 100
+_short.maxlevel = 2
+
+
+def quote(value: object) -> str:
+    """A value from a file, short enough for a one-line message."""
+    return " ".join(_short.repr(value).splitlines())
+
+
+def damaged(path: Path, problem: str) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged: {problem}. Download or convert it again.")
+
+
+def truncated(path: Path, part: str, needed_bytes: int, file_bytes: int) -> CheckpointError:
+    return CheckpointError(
+        f"{path} looks truncated: it has {file_bytes:,} bytes, but needs at least "
+        f"{needed_bytes:,} to hold {part}. Download it again."
+    )
+
+
+def identify(path: Path) -> NybbleError | None:
+    """The error for a file that is recognizably something other than model data."""
+    start = read_start(path, 256).removeprefix(b"\xef\xbb\xbf")
+    if start.startswith(b"version https://git-lfs"):
+        return CheckpointError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+        )
+    if start.lstrip().lower().startswith((b"<!doctype html", b"<html", b"<head")):
+        return CheckpointError(
+            f"{path} is an HTML page, not a model file. Download it again from the file's direct "
+            "link (on Hugging Face, the one with /resolve/), signed in if the model is gated."
+        )
+    if start.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a")):
+        return UnsupportedError(
+            f"{path} is a torch or zip archive, which nybble does not read. "
+            "Use the model's safetensors or GGUF version."
+        )
+    if start.startswith((b"lmgg", b"fmgg", b"tjgg")):
+        return UnsupportedError(
+            f"{path} is in the GGML format that came before GGUF. Use the model's GGUF version."
+        )
+    return None
+
+
+def read_start(path: Path, n_bytes: int) -> bytes:
+    with _opened(path) as file:
+        return file.read(n_bytes)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    with _opened(path) as file:
+        if os.fstat(file.fileno()).st_size > MAX_JSON_BYTES:
+            raise damaged(path, f"it is over the limit of {MAX_JSON_BYTES:,} bytes for JSON")
+        data = file.read()
+    return parse_json(data, path, "it")
+
+
+def parse_json(data: bytes, path: Path, subject: str) -> dict[str, Any]:
+    try:
+        content = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise identify(path) or damaged(path, f"{subject} is not valid JSON ({error})") from None
+    if not isinstance(content, dict):
+        raise damaged(path, f"{subject} is not a JSON object")
+    return content
+
+
+class MappedFile:
+    """A read-only mapping. It goes when this object and the last Tensor made from it do."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with _opened(path) as file:
+            if os.fstat(file.fileno()).st_size == 0:
+                raise CheckpointError(f"{path} is empty (0 bytes). Download it again.")
+            self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.n_bytes = len(self.data)
+
+    def require(self, n_bytes: int, part: str) -> None:
+        if n_bytes > self.n_bytes:
+            raise truncated(self.path, part, n_bytes, self.n_bytes)
+
+    def tensor(
+        self, name: str, encoding: str, block: Block, shape: tuple[int, ...], offset: int
+    ) -> Tensor:
+        """A view of bytes that the caller has checked to lie within the file."""
+        *outer, row_weights = shape or (1,)
+        layout = (prod(outer), row_weights // block.n_weights, block.n_bytes)
+        blocks = np.frombuffer(self.data, np.uint8, prod(layout), offset).reshape(layout)
+        drop_pages = partial(self.drop_pages, offset, offset + blocks.size)
+        return Tensor(name, encoding, shape, blocks, drop_pages)
+
+    def drop_pages(self, start: int, stop: int) -> None:
+        """Unmap the pages around a range; they come back from the file if they are read again.
+
+        The cost follows the size of the range, so a large file is not dropped as a whole.
+        """
+        if hasattr(mmap, "MADV_DONTNEED"):
+            start = max(0, start // _FAULT_REACH_BYTES - 1) * _FAULT_REACH_BYTES
+            stop = min(stop + _FAULT_REACH_BYTES, self.n_bytes)
+            with suppress(OSError):  # a process that has locked its memory keeps the pages
+                self.data.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
+            raise CheckpointError(f"{path} is not a regular file. Put the model's file there.")
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from None

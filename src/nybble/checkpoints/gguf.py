@@ -1,0 +1,124 @@
+"""GGUF models, in one file or split into parts."""
+
+from __future__ import annotations
+
+import os
+import re
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from nybble.checkpoints.files import MappedFile, damaged, quote
+from nybble.checkpoints.gguf_header import TensorEntry, read_header
+from nybble.checkpoints.tensor import BLOCKS, Tensor
+from nybble.errors import CheckpointError, UnsupportedError
+
+SUFFIX = ".gguf"
+MAX_WEIGHTS = 1 << 40  # in one tensor
+
+# fmt: off
+TYPE_NAMES = {
+    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1",
+    10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS",
+    17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S",
+    23: "IQ4_XS", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 30: "BF16",
+    34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0",
+}
+# fmt: on
+_PART_NAME = re.compile(r"(.*)-[0-9]{5}-of-((?!00000)[0-9]{5})\.gguf")
+
+
+def first_part(name: str) -> str:
+    """The file name that stands for a whole model, given that of any of its parts."""
+    match = _PART_NAME.fullmatch(name)
+    return f"{match[1]}-00001-of-{match[2]}.gguf" if match else name
+
+
+def part_names(name: str) -> list[str]:
+    """The file names of all the parts, going by the name of any one."""
+    match = _PART_NAME.fullmatch(name)
+    if not match:
+        return [name]
+    return [f"{match[1]}-{n:05}-of-{match[2]}.gguf" for n in range(1, int(match[2]) + 1)]
+
+
+def model_name(name: str) -> str:
+    """A file name without its part number and suffix."""
+    match = _PART_NAME.fullmatch(name)
+    return match[1] if match else name.removesuffix(SUFFIX)
+
+
+def read_gguf(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The metadata and tensors of a model. `path` may be any part of a split one."""
+    metadata, tensors = _read_file(path)
+    n_parts = _split_key(path, metadata, "split.count")
+    if n_parts <= 1:  # a merged file says 0
+        return metadata, tensors
+
+    names = part_names(path.name)
+    if len(names) != n_parts or path.name not in names:
+        raise CheckpointError(
+            f"{path} is one of {n_parts} parts, which are found by name. "
+            f"Call them NAME-00001-of-{n_parts:05}.gguf and so on, in one folder."
+        )
+    parts = []
+    for index, part in enumerate(path.with_name(name) for name in names):
+        if not os.path.exists(part):
+            raise CheckpointError(
+                f"{part}, part {index + 1} of {n_parts}, is missing. Download it into that folder."
+            )
+        parts.append((metadata, tensors) if part == path else _read_file(part))
+        if _split_key(part, parts[-1][0], "split.no") != index:
+            raise damaged(part, f"its header does not say that it is part {index + 1}")
+
+    metadata = parts[0][0]
+    tensors = {name: tensor for _, part_tensors in parts for name, tensor in part_tensors.items()}
+    n_declared = _split_key(path, metadata, "split.tensors.count")
+    if not n_declared == len(tensors) == sum(len(part_tensors) for _, part_tensors in parts):
+        raise CheckpointError(
+            f"The parts of {path} do not add up to its {n_declared} tensors. "
+            "They may come from different models; download them again."
+        )
+    return metadata, tensors
+
+
+def _split_key(path: Path, metadata: dict[str, Any], key: str) -> int:
+    value = metadata.get(key, 0)
+    if type(value) is not int or value < 0:
+        raise damaged(path, f"{key} is {quote(value)}, not a count")
+    return value
+
+
+def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    file = MappedFile(path)
+    header = read_header(file)
+    entries = sorted(header.tensors, key=lambda entry: entry.offset)
+    end = 0
+    for entry in entries:
+        if entry.offset < end:
+            raise damaged(path, f"tensor {quote(entry.name)} overlaps the one before it")
+        end = entry.offset + _count_bytes(path, entry)
+    file.require(end, "its tensors")
+
+    tensors = {}
+    for name, shape, type_id, offset in entries:
+        if name in tensors:
+            raise damaged(path, f"tensor {quote(name)} appears twice")
+        encoding = TYPE_NAMES[type_id]
+        tensors[name] = file.tensor(name, encoding, BLOCKS[encoding], shape, offset)
+    return header.metadata, tensors
+
+
+def _count_bytes(path: Path, entry: TensorEntry) -> int:
+    encoding = TYPE_NAMES.get(entry.type_id, f"number {entry.type_id}")
+    if encoding not in BLOCKS:
+        raise UnsupportedError(
+            f"{path}: tensor {quote(entry.name)} has the type {encoding}, and nybble reads only "
+            f"{', '.join(BLOCKS)}. Use the model's Q4_K_M or Q8_0 file."
+        )
+    block, n_weights = BLOCKS[encoding], prod(entry.shape)
+    if not entry.shape or not 0 < n_weights <= MAX_WEIGHTS or entry.shape[-1] % block.n_weights:
+        raise damaged(
+            path, f"{encoding} tensor {quote(entry.name)} cannot have the shape {list(entry.shape)}"
+        )
+    return n_weights // block.n_weights * block.n_bytes

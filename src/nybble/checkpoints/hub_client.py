@@ -1,0 +1,104 @@
+"""The calls to huggingface_hub, with nybble's progress bars and errors in place of its own."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, errors, hf_hub_download
+from huggingface_hub.utils.tqdm import tqdm
+
+from nybble.errors import CheckpointError
+from nybble.reporting import Advance, progress
+
+_LISTING_TIMEOUT_S = 20
+
+
+class Repository:
+    """The main branch of one model."""
+
+    def __init__(self, name: str, cache: Path) -> None:
+        self._name = name
+        self._cache = cache
+        self._snapshot: Path | None = None
+
+    def list_files(self) -> list[str]:
+        # Not list_repo_files: some mirrors lack the tree listing that it needs.
+        try:
+            siblings = HfApi().model_info(self._name, timeout=_LISTING_TIMEOUT_S).siblings
+        except Exception as error:  # its HTTP library's errors pass through it unwrapped
+            raise self._explain(error, None) from error
+        return [sibling.rfilename for sibling in siblings or ()]
+
+    def fetch(self, file: str) -> Path:
+        """The file's place in the cache. One that is already there is not fetched again."""
+        try:
+            with ExitStack() as stack:
+                bar_class = _bar_class(f"Downloading {file}", stack)
+                path = Path(
+                    hf_hub_download(self._name, file, cache_dir=self._cache, tqdm_class=bar_class)
+                )
+        except Exception as error:
+            raise self._explain(error, file) from error
+        snapshot = path.parents[file.count("/")]
+        if self._snapshot not in (None, snapshot):
+            raise CheckpointError(f"{self._name} was updated during the download. Try again.")
+        self._snapshot = snapshot
+        return path
+
+    def _explain(self, error: Exception, file: str | None) -> CheckpointError:
+        name = self._name
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, errors.GatedRepoError):
+            return CheckpointError(
+                f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "
+                "then run `hf auth login` or set HF_TOKEN."
+            )
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            return CheckpointError(
+                f"{name} is not a file or folder and is not fully downloaded, and HF_HUB_OFFLINE "
+                "is set. Unset it to download the model."
+            )
+        if file is None and status in (401, 403, 404):
+            return CheckpointError(
+                f"{name} is not a file or folder, and the Hugging Face hub offers no such model "
+                f"(HTTP {status}). Check the name; for a private model, run `hf auth login`."
+            )
+        cause = f"HTTP {status}" if status else str(error).partition("\n")[0].rstrip(".")
+        cause = cause or type(error).__name__
+        if file is None:
+            return CheckpointError(
+                f"{name} is not a file or folder and is not fully downloaded, and the Hugging "
+                f"Face hub cannot be reached ({cause}). Check the connection and try again."
+            )
+        return CheckpointError(
+            f"Cannot download {file} of {name} into {self._cache} ({cause}). "
+            "Check the connection and the free space, then try again: finished files are kept."
+        )
+
+
+def _bar_class(description: str, stack: ExitStack) -> type[tqdm]:
+    """A tqdm that draws nothing and reports to `progress`, for as long as `stack` is open."""
+    advance: Advance | None = None
+
+    class Bar(tqdm):
+        monitor_interval = 0  # tqdm would leave a thread running
+
+        def __init__(self, *, total: int | None = None, initial: int = 0, **_: Any) -> None:
+            nonlocal advance
+            super().__init__(total=total, disable=True)  # type: ignore[no-untyped-call]
+            if advance is None and total:
+                advance = stack.enter_context(progress(description, total, "bytes"))
+                advance(initial)
+
+        def update(self, n: float = 1) -> None:
+            if advance:
+                advance(int(n))
+
+        # Without these two, a Xet download makes a second bar that counts the same bytes.
+        def update_transfer(self, n: float = 1) -> None: ...
+
+        def set_transfer_postfix_str(self, *_: Any, **__: Any) -> None: ...
+
+    return Bar

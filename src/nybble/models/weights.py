@@ -1,0 +1,100 @@
+"""Hands out a checkpoint's tensors by name, checking each, and notices those left over."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nybble.checkpoints import Checkpoint, Tensor
+from nybble.checkpoints.files import quote
+from nybble.checkpoints.tensor import BLOCKS
+from nybble.errors import CheckpointError, UnsupportedError
+from nybble.models.plan import Vector
+from nybble.models.spec import TensorNames
+from nybble.reporting import say_once
+
+_COMPARE_BYTES = 8 << 20  # at a time, so that comparing takes little memory
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint, names: TensorNames) -> None:
+        self._origin = checkpoint.path
+        self._names = names
+        self._unused = dict(checkpoint.tensors)
+
+    def matrix(self, stem: str, n_out: int, n_in: int, *, transposed: bool = False) -> Tensor:
+        if transposed:
+            return self._take(f"{stem}.weight", (n_in, n_out)).transposed()
+        return self._take(f"{stem}.weight", (n_out, n_in))
+
+    def vector(self, name: str, size: int) -> Vector:
+        tensor = self._take(name, (size,))
+        values = tensor.to_float32()
+        tensor.drop_pages()
+        if not np.isfinite(values).all():
+            raise CheckpointError(
+                f"{self._origin}: tensor {name!r} holds NaN or infinity. Download the model again."
+            )
+        return values
+
+    def embedding_and_head(self, n_vocab: int, width: int, *, tied: bool) -> tuple[Tensor, Tensor]:
+        """One Tensor twice if they are tied, whether the file has either or both."""
+        stems = [self._names.embedding, self._names.head]
+        if tied:
+            stems = [stem for stem in stems if self._find(f"{stem}.weight")] or stems
+        found = [self.matrix(stem, n_vocab, width) for stem in stems]
+        embedding, head = found[0], found[-1]
+        if tied and head is not embedding:
+            if _are_equal(embedding, head):
+                return embedding, embedding
+            say_once(  # as transformers does
+                f"{self._origin} sets tie_word_embeddings, but its head differs from its "
+                "embedding, so both are used. Set it to false in config.json."
+            )
+        return embedding, head
+
+    def refuse_unused(self) -> None:
+        unused = [name for name in self._unused if not name.endswith(self._names.ignored)]
+        if unused:
+            others = f" (and {len(unused) - 1} more)" if len(unused) > 1 else ""
+            raise UnsupportedError(
+                f"{self._origin} has a tensor {quote(min(unused))}{others} that its config has no "
+                "place for. Check that the config and the weights belong to the same model."
+            )
+
+    def _find(self, name: str) -> Tensor | None:
+        bare_name = name.removeprefix(self._names.optional_prefix)
+        return self._unused.get(name) or self._unused.get(bare_name)
+
+    def _take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = self._find(name)
+        if tensor is None:
+            raise CheckpointError(
+                f"{self._origin} lacks the tensor {name!r}, which its config calls for. "
+                "Download the model again."
+            )
+        if tensor.encoding not in BLOCKS:
+            raise UnsupportedError(
+                f"{self._origin}: tensor {tensor.name!r} has the type {tensor.encoding}. "
+                "Use a version of the model in F32, F16 or BF16."
+            )
+        if tensor.shape != shape:
+            raise CheckpointError(
+                f"{self._origin}: tensor {tensor.name!r} has the shape {list(tensor.shape)}, but "
+                f"the config implies {list(shape)}. Check that both belong to the same model."
+            )
+        del self._unused[tensor.name]
+        return tensor
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    if first.encoding != second.encoding:
+        return False
+    step = max(1, _COMPARE_BYTES // first.blocks[0].size)
+    for start in range(0, len(first.blocks), step):
+        rows = slice(start, start + step)
+        is_equal = np.array_equal(first.blocks[rows], second.blocks[rows])
+        first.drop_pages()
+        second.drop_pages()
+        if not is_equal:
+            return False
+    return True
