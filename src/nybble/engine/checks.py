@@ -1,0 +1,88 @@
+"""Checks of single arguments. Each returns a plain Python value or raises, naming the argument."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Collection, Iterable, Mapping, Set
+from numbers import Integral, Real
+
+import numpy as np
+
+from nybble.errors import InputError, OptionError
+
+
+def show(value: object) -> str:
+    """A short repr for a message."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "a huge number"  # repr refuses the largest
+    return reprlib.repr(value)
+
+
+def refuse_unknown(given: Iterable[str], known: Collection[str], where: str) -> None:
+    unknown = [name for name in given if name not in known]
+    if not unknown:
+        return
+    from difflib import get_close_matches
+
+    if close := get_close_matches(unknown[0], known, n=1, cutoff=0.75):
+        advice = f"Did you mean {close[0]!r}?"
+    else:
+        advice = f"It takes {', '.join(known) or 'none'}."
+    raise OptionError(f"{where} has no option {' or '.join(map(repr, unknown))}. {advice}")
+
+
+def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        whole = int(value)
+        if low <= whole and (high is None or whole <= high):
+            return whole
+    allowed = f"of {low} or more" if high is None else f"from {low} to {high}"
+    raise OptionError(f"{name} must be a whole number {allowed}, not {show(value)}.")
+
+
+def number(name: str, value: object, low: float, high: float) -> float:
+    if isinstance(value, Real) and not isinstance(value, bool):
+        try:
+            if low <= float(value) <= high:
+                return float(value)
+        except OverflowError:
+            pass
+    raise OptionError(f"{name} must be a number from {low:g} to {high:g}, not {show(value)}.")
+
+
+def flag(name: str, value: object) -> bool:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    raise OptionError(f"{name} must be True or False, not {show(value)}.")
+
+
+def choice(name: str, value: object, allowed: Collection[str]) -> str:
+    if isinstance(value, str) and value in allowed:
+        return value
+    raise OptionError(f"{name} must be {' or '.join(map(repr, allowed))}, not {show(value)}.")
+
+
+def ordered_items(value: object, expected: str) -> list[object]:
+    """A new list of the items of a list, tuple, array or iterator. Text is not taken apart."""
+    refused = str | bytes | bytearray | memoryview | Mapping | Set
+    if isinstance(value, np.ndarray) and value.ndim:
+        return list(value.tolist())
+    if isinstance(value, Iterable) and not isinstance(value, refused | np.ndarray):
+        return list(value)
+    raise InputError(f"Expected {expected}, but got {type(value).__name__}: {show(value)}.")
+
+
+def token_ids(value: object, n_vocab: int, expected: str = "a list of token ids") -> list[int]:
+    tokens = []
+    for index, token in enumerate(ordered_items(value, expected)):
+        if type(token) is not int:
+            if isinstance(token, bool) or not isinstance(token, Integral):
+                raise InputError(f"Expected {expected}, but item {index} is {show(token)}.")
+            token = int(token)
+        if not 0 <= token < n_vocab:
+            raise InputError(
+                f"Token id {show(token)} (item {index}) is outside this model's vocabulary, "
+                f"which runs from 0 to {n_vocab - 1}."
+            )
+        tokens.append(token)
+    return tokens

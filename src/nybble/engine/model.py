@@ -1,0 +1,91 @@
+"""A loaded model, which turns a caller's prompt and options into a request that is known to fit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import ceil
+from typing import Any
+
+import numpy as np
+
+from nybble.engine.checks import token_ids
+from nybble.engine.engine import Engine
+from nybble.engine.options import Options, read_options
+from nybble.engine.reply import Reply
+from nybble.engine.requests import Request
+from nybble.errors import ContextOverflowError, InputError, ResourceError, TemplateError
+from nybble.machine import format_bytes
+from nybble.text import ChatTemplate, Tokenizer
+
+
+@dataclass(frozen=True)
+class Model:
+    """A loaded model: its engine and all that is needed to address it."""
+
+    name: str
+    engine: Engine
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    context: int
+    end_tokens: frozenset[int]
+    sampling_defaults: Mapping[str, object]
+
+    def options(self, given: Mapping[str, object], where: str) -> Options:
+        return read_options(given, self.sampling_defaults, self.engine.n_vocab, where)
+
+    def reply_to_prompt(self, prompt: object, options: Options, called_at: float) -> Reply:
+        if isinstance(prompt, str):
+            tokens = self.tokenizer.encode(prompt) if prompt else []
+        else:
+            tokens = token_ids(prompt, self.engine.n_vocab, "text or a list of token ids")
+        return self._reply(tokens, options, called_at)
+
+    def reply_to_chat(self, messages: Any, options: Options, called_at: float) -> Reply:
+        if self.template is None:
+            raise TemplateError(
+                f"{self.name} has no chat template. Use generate() for plain text, or load it "
+                "with chat_template= a name, a file or Jinja text."
+            )
+        return self._reply(self.template.encode(messages), options, called_at)
+
+    def scoring_request(self, tokens: object) -> Request:
+        ids = token_ids(tokens, self.engine.n_vocab)
+        self._check_fit(len(ids), n_spare=0)
+        try:
+            scores = np.empty((len(ids), self.engine.n_vocab), np.float32)
+        except MemoryError:
+            raise ResourceError(
+                f"The logits of {len(ids):,} tokens take "
+                f"{format_bytes(4 * len(ids) * self.engine.n_vocab)}, which the machine refused. "
+                "Pass fewer tokens."
+            ) from None
+        return Request(ids, Options(), context=self.context, scores=scores)
+
+    def _reply(self, tokens: list[int], options: Options, called_at: float) -> Reply:
+        self._check_fit(len(tokens), n_spare=1)
+        if max(tokens) >= self.engine.n_vocab:
+            raise InputError(
+                f"The prompt has token {max(tokens)}, but {self.name} has weights for only "
+                f"{self.engine.n_vocab:,} tokens. Remove {self.tokenizer.decode([max(tokens)])!r}."
+            )
+        request = Request(tokens, options, context=self.context, end_tokens=self.end_tokens)
+        return Reply(request, self.tokenizer, called_at)
+
+    def _check_fit(self, n_tokens: int, n_spare: int) -> None:
+        if not n_tokens:
+            raise InputError("The prompt is empty. Give at least one token.")
+        reply = ", reply included" if n_spare else ""
+        if n_tokens + n_spare > self.context:
+            raise ContextOverflowError(
+                f"The prompt has {n_tokens} tokens, but the context holds {self.context}{reply}. "
+                "Shorten it, or load the model with a larger context."
+            )
+        if n_tokens + n_spare > self.engine.capacity:
+            # The margin covers rounding up to whole pages, and format_bytes rounding down.
+            needed = ceil((n_tokens + 256) * self.engine.bytes_per_token * 1.01)
+            raise ContextOverflowError(
+                f"The prompt has {n_tokens} tokens, but cache_budget has room for "
+                f"{self.engine.capacity}{reply}. Shorten it, or load the model with a "
+                f"cache_budget of {format_bytes(needed)} or more."
+            )

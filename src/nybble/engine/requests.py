@@ -1,0 +1,98 @@
+"""The state that callers share with the scheduler.
+
+There is no lock on it: every field has one writer at a time, and each write is atomic.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from threading import get_ident
+from typing import TYPE_CHECKING
+
+from nybble.engine.results import FinishReason, TokenLogprob
+from nybble.errors import NybbleError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from nybble._core import Sampler
+    from nybble.engine.options import Event, Options
+
+
+class Request:
+    """One sequence: a prompt to continue, or with `scores`, tokens whose logits are all wanted."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        options: Options,
+        *,
+        context: int,
+        end_tokens: frozenset[int] = frozenset(),
+        scores: NDArray[np.float32] | None = None,  # [len(prompt), n_vocab], filled in place
+    ) -> None:
+        self.options = options
+        self.n_prompt = len(prompt)
+        room = context if options.max_tokens is None else len(prompt) + options.max_tokens
+        self.max_length = min(context, room)
+        self.end_tokens = frozenset() if options.ignore_eos else end_tokens
+        self.has_penalty = options.has_penalty
+        self.scores = scores
+
+        # Written by the scheduler. `tokens` only grows, and is complete once `finish` is set.
+        self.tokens = prompt
+        self.logprobs: list[TokenLogprob] = []
+        self.finish: FinishReason | None = None
+        self.sampler: Sampler | None = None
+        self.pages: list[int] = []
+        self.n_indexed = 0  # leading pages that the prefix cache shares
+        self.n_computed = 0  # leading tokens whose K and V are in `pages`
+        self.n_cached: int | None = None  # n_computed when first admitted
+        self.n_prompt_done = 0  # the most that n_computed has been, up to n_prompt
+        self.first_token_at: float | None = None
+        self.prefill_seconds = 0.0
+        self.decode_seconds = 0.0
+        self.n_decode_steps = 0
+
+        # Written by the reader.
+        self.n_read = len(prompt)  # leading tokens that it has taken
+        self.abandoned = False  # it wants no more
+
+
+class Call:
+    """The requests of one method call, which have one reader and end together."""
+
+    def __init__(
+        self,
+        requests: list[Request],
+        *,
+        cancel: Event | None = None,
+        paced: bool = False,
+        every_token: bool = False,
+    ) -> None:
+        self.requests = requests
+        self.cancel = cancel
+        self.paced = paced  # a stream: pause when too far ahead of the reader
+        self.every_token = every_token or paced  # otherwise only a request's end is news
+        self.thread = get_ident()
+        self.news: dict[Request, None] = {}  # the scheduler adds and the reader removes
+        self.wake: Callable[[], object] | None = None  # set while the reader sleeps
+        self.paused = False
+        self.dropped = False
+        self.n_prompt_done = 0  # summed over the requests
+        # Not an exception: once raised, that would form a cycle through its traceback.
+        self.failure: tuple[type[NybbleError], str] | None = None
+
+    @property
+    def cancelled(self) -> bool:
+        return self.dropped or (self.cancel is not None and self.cancel.is_set())
+
+    def ring(self) -> None:
+        wake = self.wake
+        if wake is not None:
+            wake()
+
+    def fail(self, kind: type[NybbleError], message: str) -> None:
+        self.failure = (kind, message)
+        self.ring()

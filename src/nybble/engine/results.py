@@ -1,0 +1,49 @@
+"""What generation returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """One token of a stream. `text` is empty while a character or stop string is incomplete."""
+
+    token: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    """Natural logarithms of the model's own probabilities, before any sampling option."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]  # (token, logprob), likeliest first
+
+
+@dataclass(frozen=True, slots=True)
+class Timings:
+    """Rates count the time of the steps that a request took part in, and are 0 without any."""
+
+    prompt_tokens: int  # cached ones included
+    cached_tokens: int
+    first_token_seconds: float  # from the call, with tokenizing and queueing
+    prefill_tokens_per_second: float  # of the uncached tokens
+    decode_tokens_per_second: float  # of the tokens after the first
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """A whole reply. An end-of-text token is in neither `text` nor `tokens`."""
+
+    text: str
+    tokens: list[int]
+    finish_reason: FinishReason
+    logprobs: list[TokenLogprob] | None  # one for each token, if asked for
+    timings: Timings
+    tool_calls: list[Any] = field(default_factory=list)
+    reasoning: str | None = None

@@ -1,0 +1,225 @@
+"""The LLM class: nybble's public interface."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from functools import partial
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble.engine import blocking
+from nybble.engine.blocking import Stream
+from nybble.engine.checks import flag, ordered_items, refuse_unknown, show, token_ids
+from nybble.engine.model import Model
+from nybble.engine.reply import Reply
+from nybble.engine.results import Completion
+from nybble.errors import ClosedError, InputError
+from nybble.loading import load
+
+if TYPE_CHECKING:
+    from nybble.engine.asynchronous import AsyncStream
+
+TokenIds = Sequence[int] | NDArray[np.integer[Any]]
+Prompt = str | TokenIds
+Messages = Sequence[Mapping[str, Any]]
+
+_LOAD_OPTIONS = ("quant", "activations", "kv", "threads", "context", "cache_budget", "chat_template")  # fmt: skip
+_SHORT_TEXT = 8192  # characters: few enough to tokenize without holding up an event loop
+
+
+class LLM:
+    """A loaded language model. Its methods are thread-safe, and concurrent calls share steps.
+
+    Every refusal is a NybbleError, after which the model still works. The generating methods take
+    these options: max_tokens, temperature (0 is greedy), top_k, top_p, min_p, repeat_penalty,
+    presence_penalty, frequency_penalty, logit_bias, seed, stop, ignore_eos, logprobs, and cancel
+    (a threading.Event). Their defaults come from the model's generation config.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        quant: str = "auto",
+        activations: str = "int8",
+        kv: str = "float16",
+        threads: int | None = None,
+        context: int | None = None,
+        cache_budget: int | str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        **unknown: Any,
+    ) -> None:
+        """Load a hub name, a folder or a GGUF file.
+
+        quant: "none", "int8" or "int4" for a float checkpoint. "auto" is int8 below a billion
+            parameters and int4 above. A quantized checkpoint stays as it is.
+        activations: "int8", or "float" for exact arithmetic on quantized weights.
+        threads: by default, the physical cores that this process may use.
+        context: the most tokens in a prompt and its reply; by default the trained length.
+        cache_budget: bytes, or text such as "3.5GB", for KV pages and saved prefixes.
+        chat_template: a name, a file or Jinja text, in place of the model's own.
+        """
+        refuse_unknown(unknown, _LOAD_OPTIONS, "LLM()")
+        self._model: Model | None
+        self._model, self._settings = load(
+            model,
+            quant=quant,
+            activations=activations,
+            kv=kv,
+            threads=threads,
+            context=context,
+            cache_budget=cache_budget,
+            chat_template=chat_template,
+        )
+
+    def tokenize(self, text: str, **unknown: Any) -> list[int]:
+        """The token ids of `text`, as `generate` would see it."""
+        refuse_unknown(unknown, (), "tokenize()")
+        if not isinstance(text, str):
+            raise InputError(f"Expected text, but got {type(text).__name__}: {show(text)}.")
+        return self._open().tokenizer.encode(text)
+
+    def detokenize(self, tokens: TokenIds, **unknown: Any) -> str:
+        """The text of token ids."""
+        refuse_unknown(unknown, (), "detokenize()")
+        model = self._open()
+        n_known = max(model.engine.n_vocab, model.tokenizer.n_tokens)
+        return model.tokenizer.decode(token_ids(tokens, n_known))
+
+    def logits(self, tokens: TokenIds, **unknown: Any) -> NDArray[np.float32]:
+        """The logits after each token of a fresh sequence, [len(tokens), vocabulary size]."""
+        refuse_unknown(unknown, (), "logits()")
+        model = self._open()
+        request = model.scoring_request(tokens)
+        blocking.score(model.engine, request)
+        assert request.scores is not None
+        return request.scores
+
+    def generate(self, prompt: Prompt, **options: Any) -> Completion:
+        """Continue a text or a list of token ids, with no chat template."""
+        model, opening = self._continue(prompt, options, "generate()")
+        return blocking.complete(model.engine, [opening()])[0]
+
+    def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]:
+        """Run prompts as one batch. Each gets what `generate` would give it, in the same order."""
+        called_at, model = perf_counter(), self._open()
+        checked = model.options(options, "generate_many()")
+        replies = []
+        for index, prompt in enumerate(ordered_items(prompts, "a list of prompts")):
+            try:
+                replies.append(model.reply_to_prompt(prompt, checked, called_at))
+            except InputError as error:
+                raise type(error)(f"prompts[{index}]: {error}") from None
+        return blocking.complete(model.engine, replies) if replies else []
+
+    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+        """Like `generate`, but an iterator of one Piece a token. Closing it stops the work."""
+        model, opening = self._continue(prompt, options, "stream()")
+        return Stream(model.engine, opening())
+
+    @overload
+    def chat(
+        self, messages: Messages, *, stream: Literal[False] = False, **options: Any
+    ) -> Completion: ...
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[True], **options: Any) -> Stream: ...
+    @overload
+    def chat(self, messages: Messages, *, stream: bool, **options: Any) -> Completion | Stream: ...
+    def chat(
+        self, messages: Messages, *, stream: bool = False, **options: Any
+    ) -> Completion | Stream:
+        """Answer a list of {"role": ..., "content": ...}: a Completion, or with `stream` Pieces."""
+        model, opening = self._answer(messages, options, "chat()")
+        if flag("stream", stream):
+            return Stream(model.engine, opening())
+        return blocking.complete(model.engine, [opening()])[0]
+
+    async def agenerate(self, prompt: Prompt, **options: Any) -> Completion:
+        """`generate` for asyncio. Cancelling the task stops the work."""
+        from nybble.engine import asynchronous
+
+        model, opening = self._continue(prompt, options, "agenerate()")
+        return await asynchronous.complete(model.engine, _now_if_short(opening, [prompt]))
+
+    def astream(self, prompt: Prompt, **options: Any) -> AsyncStream:
+        """`stream` for asyncio: use it with `async for`."""
+        from nybble.engine.asynchronous import AsyncStream
+
+        model, opening = self._continue(prompt, options, "astream()")
+        return AsyncStream(model.engine, _now_if_short(opening, [prompt]))
+
+    @overload
+    def achat(
+        self, messages: Messages, *, stream: Literal[False] = False, **options: Any
+    ) -> Coroutine[Any, Any, Completion]: ...
+    @overload
+    def achat(
+        self, messages: Messages, *, stream: Literal[True], **options: Any
+    ) -> AsyncStream: ...
+    @overload
+    def achat(
+        self, messages: Messages, *, stream: bool, **options: Any
+    ) -> Coroutine[Any, Any, Completion] | AsyncStream: ...
+    def achat(
+        self, messages: Messages, *, stream: bool = False, **options: Any
+    ) -> Coroutine[Any, Any, Completion] | AsyncStream:
+        """`chat` for asyncio: await the Completion, or with `stream` use `async for`."""
+        from nybble.engine import asynchronous
+
+        contents: list[object] = []
+        if isinstance(messages, list | tuple):
+            messages = list(messages)  # the caller may add to it before we look
+            contents = [item.get("content") for item in messages if isinstance(item, Mapping)]
+        model, opening = self._answer(messages, options, "achat()")
+        if flag("stream", stream):
+            return asynchronous.AsyncStream(model.engine, _now_if_short(opening, contents))
+        return asynchronous.complete(model.engine, opening)
+
+    def close(self) -> None:
+        """Stop all work and free the weights, cache and threads. Closing again does nothing."""
+        if (model := self._model) is not None:
+            model.engine.close()
+            self._model = None
+
+    def __enter__(self) -> LLM:
+        self._open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        model = getattr(self, "_model", None)
+        return "<LLM, closed>" if model is None else f"<LLM {model.name!r}>"
+
+    def _open(self) -> Model:
+        if (model := self._model) is None:
+            raise ClosedError("This model has been closed. Load it again with LLM(...).")
+        model.engine.check()
+        return model
+
+    def _continue(
+        self, prompt: object, options: Mapping[str, object], where: str
+    ) -> tuple[Model, Callable[[], Reply]]:
+        """Check the options now, and leave the prompt to the returned function."""
+        called_at, model = perf_counter(), self._open()
+        checked = model.options(options, where)
+        return model, partial(model.reply_to_prompt, prompt, checked, called_at)
+
+    def _answer(
+        self, messages: object, options: Mapping[str, object], where: str
+    ) -> tuple[Model, Callable[[], Reply]]:
+        called_at, model = perf_counter(), self._open()
+        checked = model.options(options, where)
+        return model, partial(model.reply_to_chat, messages, checked, called_at)
+
+
+def _now_if_short(
+    opening: Callable[[], Reply], texts: Iterable[object]
+) -> Reply | Callable[[], Reply]:
+    n_characters = sum(len(text) for text in texts if isinstance(text, str))
+    return opening() if n_characters <= _SHORT_TEXT else opening
