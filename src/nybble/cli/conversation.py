@@ -1,0 +1,85 @@
+"""Streams replies to standard output, and remembers them for the next turn."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+from nybble.cli import terminal
+
+if TYPE_CHECKING:
+    from nybble.engine.results import Completion
+    from nybble.llm import LLM
+
+
+class Conversation:
+    """With `raw`, each prompt is continued on its own and nothing is remembered."""
+
+    def __init__(
+        self, llm: LLM, options: Mapping[str, Any], *, system_prompt: str | None, raw: bool
+    ) -> None:
+        self._llm, self._options, self._raw = llm, options, raw
+        self._opening = [] if system_prompt is None else [_message("system", system_prompt)]
+        self._turns: list[dict[str, str]] = []
+
+    def clear(self) -> None:
+        """Forget all but the system prompt."""
+        self._turns.clear()
+
+    def answer(self, prompt: str) -> None:
+        """Show the reply and its timings.
+
+        A reply that is interrupted is remembered as far as it was shown. A prompt that got no
+        reply at all is forgotten.
+        """
+        question = _message("user", prompt)
+        if self._raw:
+            stream = self._llm.stream(prompt, **self._options)
+        else:
+            messages = [*self._opening, *self._turns, question]
+            stream = self._llm.chat(messages, stream=True, **self._options)
+        reply = ""
+        try:
+            with closing(stream):
+                for piece in stream:
+                    reply += piece.text
+                    terminal.write(piece.text)
+        except KeyboardInterrupt:
+            terminal.end_line()
+            if reply:
+                self._remember(question, reply)
+            raise
+        self._remember(question, reply)
+        if reply and not reply.endswith("\n"):
+            terminal.end_line()
+        assert stream._completion is not None
+        self._report(stream._completion)
+
+    def _remember(self, question: dict[str, str], reply: str) -> None:
+        if not self._raw:
+            self._turns += [question, _message("assistant", reply)]
+
+    def _report(self, completion: Completion) -> None:
+        timings, n_tokens = completion.timings, len(completion.tokens)
+        cached = f" ({timings.cached_tokens} cached)" if timings.cached_tokens else ""
+        terminal.note(
+            f"prompt {timings.prompt_tokens} tokens{cached}"
+            f"{_rate(timings.prefill_tokens_per_second)} | "
+            f"first token {timings.first_token_seconds:.2f} s | "
+            f"reply {n_tokens} tokens{_rate(timings.decode_tokens_per_second)}",
+            dim=True,
+        )
+        if completion.finish_reason == "length" and n_tokens != self._options.get("max_tokens"):
+            terminal.note(
+                f"nybble: the reply was cut short: the context of {self._llm._settings.context:,} "
+                "tokens is full."
+            )
+
+
+def _message(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
+
+
+def _rate(tokens_per_second: float) -> str:
+    return f", {tokens_per_second:.1f} tokens/s" if tokens_per_second else ""

@@ -1,0 +1,68 @@
+"""Flags that commands share, spelled as llama.cpp spells them.
+
+Each stores under the library's name for it. None has a default: a flag that was not given is not
+passed on, so the command line and the library cannot disagree.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import click
+from click import Option
+
+from nybble.cli.prompt import repair_text
+
+
+def _unset_if(*automatic: int) -> Callable[[click.Context, click.Parameter, Any], Any]:
+    """For the numbers by which llama.cpp says "choose for me"."""
+    return lambda context, parameter, value: None if value in automatic else value
+
+
+def _option(spellings: str, name: str, kind: Any, metavar: str, text: str, **more: Any) -> Option:
+    return Option([*spellings.split(), name], type=kind, metavar=metavar, help=text, **more)
+
+
+QUANT = _option("--quant", "quant", str, "Q", "For float weights: auto, none, int8 or int4.")
+LOAD = (
+    QUANT,
+    _option("--activations", "activations", str, "A", "int8, or float for exact arithmetic."),
+    _option("-t --threads", "threads", int, "N", "Threads; -1 chooses.", callback=_unset_if(-1)),
+    _option(
+        "-c --ctx-size",
+        "context",
+        int,
+        "N",
+        "Context in tokens; 0 is the model's own.",
+        callback=_unset_if(0),
+    ),
+    _option("--cache-budget", "cache_budget", str, "SIZE", "Memory for the KV cache, as in 2GB."),
+    _option("--chat-template", "chat_template", str, "T", "A template's name, file or Jinja text."),
+)
+GENERATION = (
+    _option(
+        "-n --n-predict --predict",
+        "max_tokens",
+        int,
+        "N",
+        "The most tokens in a reply; -1 is until the context is full.",
+        callback=_unset_if(-1, -2),
+    ),
+    _option("--temp --temperature", "temperature", float, "T", "Temperature; 0 is greedy."),
+    _option("--top-k", "top_k", int, "N", "Keep the N likeliest tokens; 0 is off."),
+    _option("--top-p", "top_p", float, "P", "Keep tokens up to probability P in all; 1 is off."),
+    _option("--min-p", "min_p", float, "P", "Drop tokens under P times the likeliest; 0 is off."),
+    _option("--repeat-penalty", "repeat_penalty", float, "X", "Scale down repeats; 1 is off."),
+    _option("--presence-penalty", "presence_penalty", float, "X", "Subtract X from used tokens."),
+    _option("--frequency-penalty", "frequency_penalty", float, "X", "Subtract X for each use."),
+    _option("-s --seed", "seed", int, "N", "Fixes the text; -1 is random.", callback=_unset_if(-1)),
+    _option("--stop", "stop", repair_text, "TEXT", "Stop before TEXT. Repeatable.", multiple=True),
+    Option(["--ignore-eos"], is_flag=True, default=None, help="Do not stop at an end token."),
+)
+
+
+def given(options: Iterable[Option], values: Mapping[str, Any]) -> dict[str, Any]:
+    """The library's keyword arguments for those of `options` that the user gave."""
+    names = {option.name for option in options}
+    return {key: value for key, value in values.items() if key in names and value not in (None, ())}

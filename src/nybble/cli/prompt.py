@@ -1,0 +1,66 @@
+"""Where a prompt comes from: an argument, a file, standard input, or one of those and a pipe."""
+
+from __future__ import annotations
+
+import os
+import select
+import sys
+
+import click
+
+from nybble.cli import terminal
+from nybble.errors import InputError
+
+_PATIENCE_S = 2.0
+
+
+def gather_prompt(text: str | None, file: str | None) -> str | None:
+    """The whole prompt, or None if there is none and a person is at the terminal."""
+    from nybble.text import read_text_file
+
+    if text is not None and file is not None:
+        raise click.UsageError("Give the prompt with -p or with -f, not both.")
+    if file is not None and file != "-":
+        text = _without_last_newline(read_text_file(file))
+        if not text:
+            raise InputError(f"{file} is empty. Write the prompt in it.")
+    if sys.stdin.isatty() and file != "-":
+        return text
+    piped = _without_last_newline(_read_standard_input(explain_wait=text is not None))
+    if not piped and text is None:
+        raise click.UsageError("There is no prompt. Give one with -p, -f or a pipe.")
+    return "\n\n".join(part for part in (text, piped) if part)
+
+
+def repair_text(text: str) -> str:
+    """Bytes that the locale could not decode get a second chance as UTF-8."""
+    if not any("\udc80" <= character <= "\udcff" for character in text):
+        return text
+    try:
+        return os.fsencode(text).decode("utf-8")
+    except UnicodeError:
+        raise InputError(
+            "The text is neither UTF-8 nor in this locale's encoding. Use UTF-8."
+        ) from None
+
+
+def _read_standard_input(*, explain_wait: bool) -> str:
+    from nybble.text.files import MAX_TEXT_BYTES, decode_text
+
+    try:
+        # A parent process may hand down a pipe that it never writes to or closes.
+        if explain_wait and os.name == "posix" and not _is_ready():
+            terminal.note("nybble: waiting for standard input. If there is none, add </dev/null.")
+        data = sys.stdin.buffer.read(MAX_TEXT_BYTES + 1)
+    except OSError:  # nohup leaves it open for writing only
+        return ""
+    return decode_text(data, "standard input")
+
+
+def _is_ready() -> bool:
+    return bool(select.select([sys.stdin], [], [], _PATIENCE_S)[0])
+
+
+def _without_last_newline(text: str) -> str:
+    """Editors and `echo` add one, and it would change how a raw prompt continues."""
+    return text.removesuffix("\n")
