@@ -1,0 +1,79 @@
+# Each target makes what it needs, starting from Python 3.10 or later and a C++20 compiler.
+
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PROMPT ?= Why is the sky blue? Answer in three sentences.
+RUN_FLAGS ?= -n 256
+PYTEST_FLAGS ?=
+# Exported, so that no quotation mark in a prompt is read by the shell.
+export PROMPT
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+# Folders are listed too, so that removing a file also rebuilds.
+CORE_SOURCES := CMakeLists.txt $(shell find core)
+CPP_FILES := $(shell find core tests/core -name '*.cpp' -o -name '*.h')
+
+# Prints the requirements at a path in pyproject.toml, one a line.
+requirements = $(BIN)/python -c 'import functools, operator, sys, tomli; \
+	project = tomli.load(open("pyproject.toml", "rb")); \
+	print(*functools.reduce(operator.getitem, sys.argv[1:], project), sep="\n")' $(1)
+
+.PHONY: build run test test-native lint format clean
+.DELETE_ON_ERROR:
+.NOTPARALLEL:
+
+build: $(VENV)/core.stamp
+
+run: build
+	$(BIN)/nybble run "$(MODEL)" -p "$$PROMPT" $(RUN_FLAGS) </dev/null
+
+test: build $(VENV)/test.txt
+	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+test-native:
+	bash tests/core/run_native.sh
+
+lint: $(VENV)/lint.txt
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=src $(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+
+format: $(VENV)/lint.txt
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP_FILES)
+
+clean:
+	rm -rf build dist $(VENV)/core.stamp
+
+$(VENV)/pip.stamp:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install --quiet tomli
+	touch $@
+
+# The build tools stay in the environment, so that build/ is reused and only changed files compile.
+$(VENV)/build.txt: pyproject.toml $(VENV)/pip.stamp
+	$(call requirements,build-system requires) >$@
+	$(call requirements,project dependencies) >>$@
+	$(PIP) install --quiet -r $@ cmake ninja
+
+# An editable install: changes to Python files need no rebuild.
+$(VENV)/core.stamp: $(VENV)/build.txt $(CORE_SOURCES)
+	@echo "Building the core. The first time takes a minute or two."
+	PATH="$(abspath $(BIN)):$$PATH" $(PIP) install --quiet --no-build-isolation --no-deps \
+		--config-settings=build-dir=build/{wheel_tag} --editable .
+	touch $@
+
+# torch is only the tests' reference. Asked for by version and first, it is not replaced by
+# whichever newer and larger build another package would choose.
+$(VENV)/test.txt: $(VENV)/build.txt
+	$(PIP) install --quiet torch==2.13.0
+	$(call requirements,project optional-dependencies test) >$@
+	$(PIP) install --quiet -r $@
+
+$(VENV)/lint.txt: $(VENV)/build.txt
+	$(call requirements,project optional-dependencies lint) >$@
+	$(PIP) install --quiet -r $@
