@@ -158,8 +158,8 @@ def _pad_items(budget: Budget, subject: Any, others: list[Any]) -> int:
 
 
 def _pad_lines(budget: Budget, text: Any, others: list[Any]) -> int:
-    text = str(text)
-    return (1 + len(text.splitlines()) + text.count("\t")) * _widest(others)
+    lines = str(text).splitlines()
+    return (1 + len(lines) + str(text).count("\t")) * _widest(others)
 
 
 def _round(budget: Budget, number: Any, others: list[Any]) -> int:
