@@ -18,15 +18,15 @@ class Fields:
     def __init__(self, values: Mapping[str, Any], origin: str, prefix: str = "") -> None:
         self.origin = origin
         self._prefix = prefix
-        self._values = {
+        self.values = {
             key.removeprefix(prefix): value
             for key, value in values.items()
             if key.startswith(prefix) and value is not None
         }
-        self._unread = set(self._values)
+        self._unread = set(self.values)
 
     def __contains__(self, key: str) -> bool:
-        return key in self._values
+        return key in self.values
 
     def integer(self, key: str, default: int | None = None, *, least: int = 1, most: int) -> int:
         value = self._get(key, default)
@@ -70,9 +70,6 @@ class Fields:
         named = {f"{self._prefix}{key}.{inner}": item for inner, item in value.items()}
         return Fields(named, self.origin, f"{self._prefix}{key}.")
 
-    def is_empty(self) -> bool:
-        return not self._values
-
     def expect(self, neutral_values: Mapping[str, object]) -> None:
         """Refuse each of these keys that nothing has read, unless its value changes nothing."""
         for key, neutral in neutral_values.items():
@@ -100,12 +97,12 @@ class Fields:
         return UnsupportedError(f"{self._found(key)}, which nybble does not implement. {advice}")
 
     def _found(self, key: str) -> str:
-        value = quote(self._values[key]) if key in self else "missing"
+        value = quote(self.values[key]) if key in self else "missing"
         return f"{self.origin}: {quote(self._prefix + key)[1:-1]} is {value}"
 
     def _get(self, key: str, default: object) -> Any:
         self._unread.discard(key)
-        return self._values.get(key, default)
+        return self.values.get(key, default)
 
 
 def _equals(value: object, neutral: object) -> bool:

@@ -87,6 +87,7 @@ def _read_file(file: MappedFile) -> dict[str, Tensor]:
     data_start = 8 + header_bytes
     file.require(data_start, "its header")
     header = parse_json(file.data[8:data_start], file.path, "its header")
+    file.drop_pages(0, data_start)
     header.pop("__metadata__", None)
 
     entries = sorted(_check_entry(file.path, name, fields) for name, fields in header.items())

@@ -29,8 +29,10 @@ _GGUF_HARMLESS_KEYS = (
 
 
 def describe(checkpoint: Checkpoint) -> Spec:
-    """Raises UnsupportedError for a setting that is not implemented, and CheckpointError for one
-    that makes no sense. The tensors are checked by `build_plan`.
+    """The model's sizes and traits. Its tensors are checked later, by `build_plan`.
+
+    Raises UnsupportedError for a setting that is not implemented, and CheckpointError for one
+    that makes no sense.
     """
     if checkpoint.format == "gguf":
         return _describe_gguf(checkpoint)

@@ -21,13 +21,12 @@ _MIN_FACTOR, _MAX_FACTOR = 1e-3, 1e6
 
 def rope_from_config(config: Fields, head_size: int, context: int) -> RopeSpec:
     """transformers 4 writes rope_theta and rope_scaling; 5 puts both in rope_parameters."""
-    rope = config.section("rope_scaling")
-    newer = config.section("rope_parameters")
-    if rope.is_empty():
+    rope, newer = config.section("rope_scaling"), config.section("rope_parameters")
+    if not rope.values:
         rope = newer
+    elif not newer.values.items() <= (config.values | rope.values).items():
+        raise config.invalid("rope_parameters", "in agreement with rope_scaling, or left out")
     theta = _read_theta(rope if "rope_theta" in rope else config, "rope_theta")
-    if "rope_theta" in newer and _read_theta(newer, "rope_theta") != theta:
-        raise newer.invalid("rope_theta", f"{theta:g}, the value that goes with rope_scaling")
     kind_key = "rope_type" if "rope_type" in rope else "type"
     kind = rope.choice(kind_key, ("default", "linear", "llama3"), "default")
 
@@ -86,8 +85,9 @@ def _plain(theta: float, head_size: int) -> Vector:
 
 
 def _llama3(frequencies: Vector, rope: Fields, original_length: int) -> Vector:
-    """Slows the waves that turn under `low` times in the original length, and not those that
-    turn over `high` times. Those between are blended.
+    """Slow the waves that turn fewer than `low` times in the original length.
+
+    Those that turn more than `high` times are kept, and those between are blended.
     """
     factor = np.float32(_read_factor(rope, "factor"))
     low, high = _read_factor(rope, "low_freq_factor"), _read_factor(rope, "high_freq_factor")

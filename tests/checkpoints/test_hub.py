@@ -1,0 +1,240 @@
+"""The real huggingface_hub client, against a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from huggingface_hub import constants
+from support.tiny import edit_json, tiny_gguf, tiny_llama
+
+from nybble.checkpoints import open_checkpoint
+from nybble.errors import CheckpointError, UnsupportedError
+from nybble.models import describe_config
+from nybble.reporting import showing_progress
+
+NAME = "owner/model"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        hub.n_requests += 1
+        file = self.path.partition("/resolve/main/")[2]
+        status, headers, body = 200, {"X-Repo-Commit": hub.commit}, b""
+        if NAME not in self.path:
+            status, headers = 404, {"X-Error-Code": "RepoNotFound"}
+        elif (file or "listing") in hub.failures:
+            status, headers = hub.failures[file or "listing"]
+        elif file:
+            body = (hub.folder / file).read_bytes()
+            headers["ETag"] = hashlib.sha1(body).hexdigest()
+            if self.command == "GET":
+                hub.sent.append(file)
+                hub.commit = hub.next_commit
+        else:
+            paths = [path.relative_to(hub.folder) for path in hub.folder.rglob("*.*")]
+            siblings = [{"rfilename": path.as_posix()} for path in paths]
+            body = json.dumps({"id": NAME, "sha": hub.commit, "siblings": siblings}).encode()
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = HTTPServer(("127.0.0.1", 0), Handler)
+    server.folder, server.sent, server.n_requests, server.failures = tmp_path / "hub", [], 0, {}
+    server.commit = server.next_commit = "a" * 40
+    url = f"http://127.0.0.1:{server.server_port}"
+    template = url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setenv("HF_ENDPOINT", url)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "кэш"))
+    monkeypatch.chdir(tmp_path)
+    thread = threading.Thread(target=server.serve_forever, args=(0.005,))
+    thread.start()
+    yield server
+    server.shutdown()
+    thread.join()
+    server.server_close()
+
+
+def test_only_the_needed_files_are_fetched_and_the_weights_last(hub):
+    edit_json(tiny_llama(hub.folder) / "generation_config.json", top_k=5)
+    for name in ("pytorch_model.bin", "other.safetensors", "modeling.py", "m.gguf", "README.md"):
+        (hub.folder / name).write_text(name)
+    checkpoint = open_checkpoint(NAME)
+    assert (checkpoint.name, checkpoint.sampling_defaults) == (NAME, {"top_k": 5})
+    assert hub.sent == [
+        "config.json",
+        "generation_config.json",
+        "tokenizer_config.json",
+        "tokenizer.json",
+        "model.safetensors",
+    ]
+
+
+def test_progress_goes_to_the_display_alone(hub, capfd):
+    bars = {}
+
+    @contextmanager
+    def display(description, total, unit):
+        amounts = []
+        yield amounts.append
+        bars[description] = (sum(amounts), total, unit)
+
+    size = (tiny_llama(hub.folder) / "model.safetensors").stat().st_size
+    with showing_progress(display):
+        open_checkpoint(NAME)
+    assert bars["Downloading model.safetensors"] == (size, size, "bytes")
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_cached_model_needs_neither_the_network_nor_the_client(hub):
+    tiny_llama(hub.folder, shards=2)
+    open_checkpoint(NAME)
+    hub.n_requests = 0
+    script = (
+        "import sys; from nybble.checkpoints import open_checkpoint;"
+        f"print(len(open_checkpoint({NAME!r}).tensors), 'huggingface_hub' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"21", b"False"]
+    assert hub.n_requests == 0
+
+
+@pytest.mark.parametrize(
+    "variable", ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME", "UNRELATED"]
+)
+def test_the_cache_is_where_the_client_puts_it(variable):
+    script = (
+        "import pathlib; from huggingface_hub import constants; from nybble.checkpoints import hub;"
+        "print(hub.cache_folder() == pathlib.Path(constants.HF_HUB_CACHE))"
+    )
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING", "XDG_"))}
+    output = subprocess.check_output([sys.executable, "-c", script], env=env | {variable: "~/x"})
+    assert output.strip() == b"True"
+
+
+def test_an_interrupted_download_goes_on_from_the_missing_file(hub):
+    tiny_llama(hub.folder, shards=3)
+    shards = sorted(path.name for path in hub.folder.glob("*.safetensors"))
+    hub.failures[shards[1]] = (403, {})
+    with pytest.raises(CheckpointError, match=f"Cannot download {shards[1]}"):
+        open_checkpoint(NAME)
+    hub.failures, hub.sent = {}, []
+    assert len(open_checkpoint(NAME).tensors) == 21
+    assert hub.sent == shards[1:]
+
+
+def test_files_of_two_revisions_are_not_mixed(hub):
+    tiny_llama(hub.folder)
+    hub.next_commit = "b" * 40
+    with pytest.raises(CheckpointError, match="updated during the download"):
+        open_checkpoint(NAME)
+    assert open_checkpoint(NAME).path.name == "b" * 40
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "mamba"}, "mamba"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+    ],
+)
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, config, message):
+    tiny_llama(hub.folder, **config)
+    with pytest.raises(UnsupportedError, match=message):
+        open_checkpoint(NAME, check_config=describe_config)
+    assert hub.sent == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("model.safetensors", "pytorch_model.bin", "torch archive"),
+        ("tokenizer.json", "tokenizer.model", r"no tokenizer\.json"),
+    ],
+)
+def test_files_that_cannot_be_read_are_not_fetched(hub, old, new, message):
+    (tiny_llama(hub.folder) / old).rename(hub.folder / new)
+    with pytest.raises(UnsupportedError, match=message):
+        open_checkpoint(NAME)
+    assert set(hub.sent) <= {"config.json"}
+
+
+def test_a_missing_model_is_reported_as_neither_path_nor_name(hub):
+    with pytest.raises(CheckpointError, match=r"not a file or folder, and .* no such model"):
+        open_checkpoint("owner/absent")
+
+
+def test_a_gated_model_says_how_to_sign_in(hub):
+    tiny_llama(hub.folder)
+    hub.failures["config.json"] = (401, {"X-Error-Code": "GatedRepo"})
+    with pytest.raises(CheckpointError, match=r"is gated.*HF_TOKEN"):
+        open_checkpoint(NAME)
+
+
+def test_a_hub_that_is_down_is_reported(hub):
+    hub.failures["listing"] = (503, {})
+    with pytest.raises(CheckpointError, match=r"cannot be reached \(HTTP 503\)"):
+        open_checkpoint(NAME)
+
+
+def test_a_dropped_connection_is_reported(hub, monkeypatch):
+    monkeypatch.setattr(Handler, "do_GET", lambda self: None)
+    with pytest.raises(CheckpointError, match="cannot be reached"):
+        open_checkpoint(NAME)
+
+
+def test_offline_mode_is_named(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE"):
+        open_checkpoint(NAME)
+    assert hub.n_requests == 0
+
+
+@pytest.fixture
+def gguf_hub(hub):
+    for name, kind in [("m-F16", "F16"), ("m.BF16", "BF16"), ("mmproj-F16", "F32")]:
+        tiny_gguf(hub.folder / f"{name}.gguf", kind=kind)
+    tiny_gguf(hub.folder / "big" / "m-Q4_K_M.gguf", kind="Q4_K", split=8)
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("tag", "encoding", "n_files"),
+    [("f16", "F16", 1), ("m.BF16.gguf", "BF16", 1), ("Q4_K_M", "Q4_K", 3)],
+)
+def test_a_tag_fetches_one_gguf_model(gguf_hub, tag, encoding, n_files):
+    assert open_checkpoint(f"{NAME}:{tag}").tensors["output.weight"].encoding == encoding
+    assert len(gguf_hub.sent) == n_files
+    gguf_hub.n_requests = 0
+    assert open_checkpoint(f"{NAME}:{tag}").tensors["output.weight"].encoding == encoding
+    assert gguf_hub.n_requests == 0
+
+
+@pytest.mark.parametrize("tag", ["", ":Q4_K"])
+def test_without_a_matching_tag_the_choices_are_listed(gguf_hub, tag):
+    with pytest.raises(CheckpointError, match="it has Q4_K_M, F16, BF16"):
+        open_checkpoint(NAME + tag)
+    assert gguf_hub.sent == []

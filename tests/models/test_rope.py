@@ -1,0 +1,110 @@
+import copy
+
+import numpy as np
+import pytest
+from support.tiny import LLAMA, tiny_gguf
+
+from nybble.checkpoints import open_checkpoint
+from nybble.checkpoints.fields import Fields
+from nybble.errors import CheckpointError, UnsupportedError
+from nybble.models import describe, describe_config
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+
+
+def frequencies(**config):
+    return np.float32(describe_config(Fields(LLAMA | config, "config.json")).rope.frequencies)
+
+
+def reference_frequencies(**config):
+    from transformers import LlamaConfig
+    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+    return LlamaRotaryEmbedding(LlamaConfig(**copy.deepcopy(LLAMA | config))).inv_freq.numpy()
+
+
+def assert_same_frequencies(found, expected):
+    # torch's vector power is now and then one unit in the last place from the rounded result,
+    # and Llama 3's blend can triple that. With ATEN_CPU_CAPABILITY=default every bit agrees.
+    np.testing.assert_allclose(found, expected, rtol=4 * 2.0**-23)
+    assert np.sum(found != expected) <= 1 + len(expected) // 16
+
+
+@pytest.mark.parametrize("head_size", [2, 64, 80, 128])
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"rope_theta": 100000},
+        {"rope_theta": 500000.0, "rope_scaling": None},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
+        {"rope_theta": 1e4, "rope_parameters": {"rope_theta": 500000}},
+        {"rope_theta": 1e5, "rope_scaling": {"type": "linear", "factor": 3.0}},
+        {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e5}},
+        {"rope_theta": 500000.0, "rope_scaling": LLAMA3},
+        {"rope_parameters": LLAMA3 | {"factor": 32.0, "rope_theta": 500000.0}},
+    ],
+    ids=str,
+)
+def test_frequencies_are_those_of_transformers(config, head_size):
+    config = config | {"head_dim": head_size, "max_position_embeddings": 131072}
+    assert_same_frequencies(frequencies(**config), reference_frequencies(**config))
+
+
+@pytest.mark.parametrize("key", ["type", "rope_type"])
+@pytest.mark.parametrize("holder", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize("kind", ["dynamic", "yarn", "longrope", "invented"])
+def test_other_kinds_are_refused_by_name(holder, key, kind):
+    with pytest.raises(UnsupportedError, match=rf"{holder}\.{key} is '{kind}'"):
+        frequencies(**{holder: {key: kind, "factor": 2.0}})
+
+
+@pytest.mark.parametrize(
+    ("scaling", "error", "key"),
+    [
+        ({"factor": 2.0}, UnsupportedError, "factor"),
+        ({"type": "linear", "factor": 2, "mscale": 2}, UnsupportedError, "mscale"),
+        ({"partial_rotary_factor": 0.5}, UnsupportedError, "partial_rotary_factor"),
+        ({"full_attention": {"rope_theta": 5}}, UnsupportedError, "full_attention"),
+        ({"type": "linear"}, CheckpointError, "factor"),
+        ({"type": "linear", "factor": 0}, CheckpointError, "factor"),
+        (LLAMA3 | {"high_freq_factor": 1}, CheckpointError, "high_freq_factor"),
+    ],
+)
+def test_no_scaling_setting_is_ignored(scaling, error, key):
+    with pytest.raises(error, match=rf"rope_scaling\.{key} is"):
+        frequencies(rope_scaling=scaling)
+
+
+def test_two_differing_rope_sections_are_refused():
+    with pytest.raises(CheckpointError, match="rope_parameters is"):
+        frequencies(rope_scaling=LLAMA3, rope_parameters={"rope_theta": 500000})
+
+
+@pytest.mark.parametrize(
+    ("metadata", "factor"),
+    [
+        ({"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 4.0}, 4.0),
+        ({"llama.rope.scale_linear": 4.0}, 4.0),
+        ({"llama.rope.scaling.type": "none", "llama.rope.scaling.factor": 4.0}, 1.0),
+        ({"llama.rope.scaling.factor": 0.0}, 1.0),
+    ],
+)
+def test_gguf_scaling_keys(tmp_path, metadata, factor):
+    spec = describe(open_checkpoint(tiny_gguf(tmp_path / "m.gguf", metadata=metadata)))
+    expected = reference_frequencies(rope_scaling={"type": "linear", "factor": factor})
+    assert_same_frequencies(np.float32(spec.rope.frequencies), expected)
+
+
+@pytest.mark.parametrize("divisors", [[1] * 7, [0] * 8, [np.nan] * 8])
+def test_bad_gguf_divisors_are_refused(tmp_path, divisors):
+    added = {"rope_freqs.weight": np.float32(divisors)}
+    path = tiny_gguf(tmp_path / "m.gguf", edit=lambda tensors: tensors.update(added))
+    with pytest.raises(CheckpointError, match=r"rope_freqs\.weight must hold 8 numbers"):
+        describe(open_checkpoint(path))

@@ -1,0 +1,144 @@
+import json
+
+import pytest
+from support import outside
+from support.tiny import GPT2, LLAMA, tiny_gguf, tiny_llama
+
+from nybble.checkpoints import open_checkpoint
+from nybble.checkpoints.fields import Fields
+from nybble.errors import CheckpointError, NybbleError, UnsupportedError
+from nybble.models import describe, describe_config
+
+
+def spec_of(config):
+    return describe_config(Fields(config, "config.json"))
+
+
+def sizes(spec):
+    heads = (spec.n_heads, spec.n_kv_heads, spec.head_size)
+    return (spec.n_layers, spec.width, spec.ffn_width, *heads, spec.n_vocab, spec.context)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("Llama-2-13B-Chat", (40, 5120, 13824, 40, 40, 128, 32000, 4096)),
+        ("Llama-3-8B", (32, 4096, 14336, 32, 8, 128, 128256, 8192)),
+        ("CodeFuse-CodeLlama-34B", (48, 8192, 22016, 64, 8, 128, 32000, 16384)),
+    ],
+)
+def test_published_configs_give_their_sizes(name, expected):
+    config = json.loads(outside.shared("data", "configs", f"{name}.json").read_bytes())
+    assert sizes(spec_of(config)) == expected
+
+
+def test_gguf_and_safetensors_give_the_same_sizes(tmp_path):
+    models = tiny_llama(tmp_path / "a", head_dim=24), tiny_gguf(tmp_path / "b.gguf", head_dim=24)
+    for model in models:
+        assert sizes(describe(open_checkpoint(model))) == (2, 64, 96, 4, 2, 24, 260, 512)
+
+
+def test_only_learned_positions_limit_the_context():
+    assert spec_of(GPT2 | {"n_positions": 77}).max_context == 77
+    assert spec_of(LLAMA).max_context is None
+
+
+@pytest.mark.parametrize(
+    ("base", "key", "value"),
+    [
+        (LLAMA, "model_type", "mamba"),
+        (LLAMA, "hidden_act", "relu2"),
+        (LLAMA, "sliding_window", 128),
+        (LLAMA, "layer_types", ["full_attention", "sliding_attention"]),
+        (LLAMA, "num_local_experts", 8),
+        (LLAMA, "partial_rotary_factor", 0.5),
+        (LLAMA, "rope_interleaved", True),
+        (LLAMA, "final_logit_softcapping", 30.0),
+        (LLAMA, "is_causal", False),
+        (GPT2, "activation_function", "quick_gelu"),
+        (GPT2, "scale_attn_by_inverse_layer_idx", True),
+        (GPT2, "add_cross_attention", True),
+    ],
+)
+def test_arithmetic_that_is_not_implemented_is_named(base, key, value):
+    with pytest.raises(UnsupportedError, match=f"config.json: {key} is"):
+        spec_of(base | {key: value})
+
+
+def test_settings_that_change_nothing_are_accepted():
+    harmless = {
+        "sliding_window": None,
+        "rope_interleaved": False,
+        "partial_rotary_factor": 1.0,
+        "layer_types": ["full_attention"] * 2,
+        "pretraining_tp": 2,
+        "some_tool_config": {"version": 3},
+    }
+    assert spec_of(LLAMA | harmless) == spec_of(LLAMA)
+
+
+@pytest.mark.parametrize(
+    ("base", "key", "value"),
+    [
+        (LLAMA, "model_type", None),
+        (LLAMA, "hidden_size", None),
+        (LLAMA, "hidden_size", "64"),
+        (LLAMA, "num_hidden_layers", 0),
+        (LLAMA, "num_hidden_layers", True),
+        (LLAMA, "num_hidden_layers", 10**12),
+        (LLAMA, "num_attention_heads", 6),
+        (LLAMA, "num_key_value_heads", 3),
+        (LLAMA, "head_dim", 15),
+        (LLAMA, "rms_norm_eps", float("nan")),
+        (LLAMA, "rope_theta", -1),
+        (LLAMA, "rope_scaling", "linear"),
+        (LLAMA, "tie_word_embeddings", "false"),
+        (GPT2, "n_head", 5),
+        (GPT2, "n_positions", -1),
+    ],
+)
+def test_an_absurd_value_is_named(base, key, value):
+    with pytest.raises(CheckpointError, match=f"config.json: {key} is .*, but must be"):
+        spec_of(base | {key: value})
+
+
+@pytest.mark.parametrize("base", [LLAMA, GPT2], ids=["llama", "gpt2"])
+def test_any_json_value_gives_a_spec_or_a_refusal_that_names_its_key(base):
+    values = [None, True, -1, 0, 1, 3, 1e308, 10**400, float("inf"), "", "x\n" * 999, [[]], {"": 1}]
+    more_keys = ["head_dim", "n_inner", "rope_theta", "rope_scaling", "layer_types", "alibi"]
+    refusals = []
+    for key in [*base, *more_keys]:
+        for value in values:
+            try:
+                spec_of(base | {key: value})
+            except NybbleError as error:
+                refusals.append((key, str(error)))
+    assert len(refusals) > 80
+    for key, message in refusals:
+        assert key in message or "head" in message  # sizes that disagree are blamed on the heads
+        assert len(message) < 300
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "error"),
+    [
+        ("general.architecture", "qwen2", UnsupportedError),
+        ("general.type", "adapter", UnsupportedError),
+        ("llama.expert_count", 8, UnsupportedError),
+        ("llama.attention.sliding_window", 128, UnsupportedError),
+        ("llama.attention.causal", False, UnsupportedError),
+        ("llama.attention.value_length", 8, UnsupportedError),
+        ("llama.rope.dimension_count", 8, UnsupportedError),
+        ("llama.rope.dimension_count", [16, 16], UnsupportedError),
+        ("llama.rope.scaling.type", "yarn", UnsupportedError),
+        ("llama.invented", 1, UnsupportedError),
+        ("prism.hadamard.version", 1, UnsupportedError),
+        ("llama.block_count", None, CheckpointError),
+        ("llama.attention.head_count", [4, 4], CheckpointError),
+        ("llama.attention.layer_norm_rms_epsilon", "small", CheckpointError),
+    ],
+)
+def test_gguf_keys_are_checked_too(tmp_path, key, value, error):
+    checkpoint = open_checkpoint(tiny_gguf(tmp_path / "m.gguf", metadata={key: value}))
+    with pytest.raises(error, match=f"m.gguf: {key} is"):
+        describe(checkpoint)
