@@ -1,7 +1,141 @@
-from collections.abc import Sequence
+"""The C++ core. Its checks raise ValueError, and guard against our own bugs, not users' input."""
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+_Vector: TypeAlias = NDArray[np.float32]
+
+BUILD_TYPE: str
+MAX_HEAD_SIZE: int
+MAX_STEP_TOKENS: int
+MAX_THREADS: int
+PAGE_TOKENS: int
+STRIP_ROWS: int
+
+def available_isas() -> list[str]: ...
+
+class Layout(Enum):
+    F32 = ...
+    F16 = ...
+    BF16 = ...
+    FLAT4 = ...
+    FLAT5 = ...
+    FLAT6 = ...
+    FLAT8 = ...
+    NESTED4 = ...
+    NESTED6 = ...
+
+def lossless_layout(encoding: str) -> Layout: ...
+def matrix_bytes(layout: Layout, n_out: int, n_in: int) -> int: ...
+def allocate(n_bytes: int) -> NDArray[np.uint8]:
+    """Zeroed memory, on huge pages where the system offers them."""
+
+class Matrix:
+    """Does not keep `storage` alive."""
+
+    def __init__(
+        self, layout: Layout, n_out: int, n_in: int, storage: NDArray[np.uint8]
+    ) -> None: ...
+
+class Workers:
+    def __init__(self, isa: str, n_threads: int) -> None: ...
+    def repack(
+        self, matrix: Matrix, first_row: int, encoding: str, rows: NDArray[np.uint8]
+    ) -> bool:
+        """Fill rows from a multiple of STRIP_ROWS on. False if a weight cannot be quantized."""
+
+class Activation(Enum):
+    none = ...
+    silu = ...
+    gelu = ...
+    gelu_tanh = ...
+    relu = ...
+
+class KVType(Enum):
+    float16 = ...
+    int8 = ...
+
+def page_head_bytes(type: KVType, head_size: int) -> int: ...
+
+class Embed:
+    def __init__(self, table: Matrix, out: int, by_position: bool) -> None: ...
+
+class Norm:
+    def __init__(
+        self,
+        source: int,
+        out: int,
+        subtract_mean: bool,
+        weight: _Vector,
+        bias: _Vector | None,
+        epsilon: float,
+    ) -> None: ...
+
+class Projection:
+    def __init__(
+        self,
+        weight: Matrix,
+        out: int,
+        bias: _Vector | None,
+        activation: Activation,
+        gate: Matrix | None,
+        gate_bias: _Vector | None,
+        accumulate: bool,
+    ) -> None: ...
+
+class Linear:
+    def __init__(self, source: int, projections: list[Projection], float_input: bool) -> None: ...
+
+class StoreKV:
+    def __init__(self, key: int, value: int, slot: int, rope: int | None) -> None: ...
+
+class Attend:
+    def __init__(
+        self, query: int, out: int, slot: int, rope: int | None, n_heads: int, scale: float
+    ) -> None: ...
+
+class KeepWanted:
+    def __init__(self, buffers: list[int]) -> None: ...
+
+Operation: TypeAlias = Embed | Norm | Linear | StoreKV | Attend | KeepWanted
+
+class Rope:
+    def __init__(self, frequencies: _Vector, adjacent: bool) -> None: ...
+
+class KVSlot:
+    def __init__(self, n_kv_heads: int, head_size: int) -> None: ...
+
+class Program:
+    def __init__(
+        self,
+        buffer_widths: list[int],
+        logits: int,
+        slots: list[KVSlot],
+        kv_type: KVType,
+        ropes: list[Rope],
+        operations: list[Operation],
+    ) -> None: ...
+
+class Model:
+    """Keeps `workers` and `weights`, the matrices' storage, alive. See backends/base.py."""
+
+    def __init__(self, workers: Workers, program: Program, weights: object) -> None: ...
+    def allocate_page(self) -> int: ...
+    def free_page(self, page: int) -> None: ...
+    def copy_page(self, source: int, target: int) -> None: ...
+    def operation_seconds(self) -> list[float]:
+        """The time that each operation has taken in all steps so far."""
+
+    def step(
+        self,
+        chunks: Sequence[tuple[list[int], int, list[int], int]],
+        logits: NDArray[np.float32],
+        should_stop: Callable[[], bool],
+    ) -> bool: ...
 
 class Sampler:
     """Logit bias, penalties, top-k, top-p, min-p, temperature, draw. Not thread-safe."""

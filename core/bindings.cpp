@@ -1,0 +1,272 @@
+// The private module nybble._core. src/nybble/_core.pyi documents it.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <exception>
+#include <thread>
+
+#include "formats/repack.h"
+#include "runtime/dispatch.h"
+#include "runtime/interpreter.h"
+#include "runtime/require.h"
+#include "sampling/sampler.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace nybble {
+namespace {
+
+template <class Value, int kDimensions>
+using Array = nb::ndarray<Value, nb::ndim<kDimensions>, nb::c_contig, nb::device::cpu>;
+using Vector = Array<const float, 1>;
+
+std::span<const float> span_of(const Vector& vector) { return {vector.data(), vector.size()}; }
+
+std::vector<float> copy_of(const std::optional<Vector>& vector) {
+  return vector ? std::vector<float>(vector->data(), vector->data() + vector->size())
+                : std::vector<float>();
+}
+
+// Before 3.14, Python ends a daemon thread that wants the GIL during shutdown by unwinding its
+// stack, which aborts the process in C++ frames like ours. Such a thread sleeps here instead.
+void retake_gil(PyThreadState* state) {
+  struct SleepIfUnwinding {
+    bool unwinding = true;
+    ~SleepIfUnwinding() {
+      while (unwinding) std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+  } guard;
+  PyEval_RestoreThread(state);
+  guard.unwinding = false;
+}
+
+class WithoutGil {
+ public:
+  WithoutGil() : state_(PyEval_SaveThread()) {}
+  ~WithoutGil() { retake_gil(state_); }
+
+  template <class Call>
+  void briefly_with_gil(const Call& call) {
+    retake_gil(state_);
+    call();
+    state_ = PyEval_SaveThread();
+  }
+
+ private:
+  PyThreadState* state_;
+};
+
+// The threads and kernels that load a model and then run it.
+struct Workers {
+  Workers(std::string_view isa, int n_threads) : kernels(find_kernels(isa)), pool(n_threads) {}
+  const KernelSet& kernels;
+  ThreadPool pool;
+};
+
+struct Model {
+  Model(Workers& workers, Program program, nb::object weights)
+      : weights(std::move(weights)),
+        interpreter(std::move(program), workers.kernels, workers.pool) {}
+
+  // A signal handler can call back in during a step. After fork(), nobody is in one.
+  Interpreter& idle() {
+    require(stepping_process == 0 || stepping_process != os::process_id(),
+            "the model is in the middle of a step");
+    return interpreter;
+  }
+
+  nb::object weights;  // the memory that the matrices lie in
+  Interpreter interpreter;
+  int64_t stepping_process = 0;
+};
+
+using ChunkTuple = std::tuple<std::vector<int>, int, std::vector<int>, int>;
+
+bool step(Model& model, std::vector<ChunkTuple> tuples, Array<float, 2> logits,
+          nb::handle should_stop) {
+  Interpreter& interpreter = model.idle();
+  require(logits.shape(1) == size_t(interpreter.n_vocab()), "the logits have the wrong width");
+  std::vector<Chunk> chunks;
+  for (auto& [tokens, start, pages, n_logits] : tuples) {
+    chunks.push_back({std::move(tokens), start, std::move(pages), n_logits});
+  }
+
+  std::exception_ptr error;
+  bool finished = false;
+  model.stepping_process = os::process_id();
+  try {
+    WithoutGil unlocked;
+    finished = interpreter.step(chunks, {logits.data(), logits.size()}, [&] {
+      bool stop = true;
+      unlocked.briefly_with_gil([&] {
+        try {
+          if (PyErr_CheckSignals() != 0) throw nb::python_error();
+          stop = bool(nb::bool_(should_stop()));
+        } catch (const std::exception&) {
+          error = std::current_exception();
+        }
+      });
+      return stop;
+    });
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  model.stepping_process = 0;
+  if (error) std::rethrow_exception(error);
+  return finished;
+}
+
+Matrix checked_shape(Layout layout, int n_out, int n_in) {
+  require(n_out > 0 && n_in > 0 && std::max(n_out, n_in) <= 1 << 24,
+          "a matrix's size is out of range");
+  return shape_matrix(layout, n_out, n_in);
+}
+
+void bind_weights(nb::module_& m) {
+  nb::enum_<Layout>(m, "Layout")
+      .value("F32", Layout::kF32)
+      .value("F16", Layout::kF16)
+      .value("BF16", Layout::kBF16)
+      .value("FLAT4", Layout::kFlat4)
+      .value("FLAT5", Layout::kFlat5)
+      .value("FLAT6", Layout::kFlat6)
+      .value("FLAT8", Layout::kFlat8)
+      .value("NESTED4", Layout::kNested4)
+      .value("NESTED6", Layout::kNested6);
+  m.attr("STRIP_ROWS") = kStripRows;
+  m.def("lossless_layout",
+        [](std::string_view encoding) { return find_encoding(encoding).layout; });
+  m.def("matrix_bytes", [](Layout layout, int n_out, int n_in) {
+    return matrix_bytes(checked_shape(layout, n_out, n_in));
+  });
+  m.def("allocate", [](size_t n_bytes) {
+    auto* memory = new Memory(n_bytes);
+    nb::capsule owner(memory, [](void* owned) noexcept { delete static_cast<Memory*>(owned); });
+    return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(memory->as(), {n_bytes}, owner);
+  });
+
+  nb::class_<Matrix>(m, "Matrix")
+      .def(
+          "__init__",
+          [](Matrix* self, Layout layout, int n_out, int n_in, Array<uint8_t, 1> storage) {
+            Matrix matrix = checked_shape(layout, n_out, n_in);
+            matrix.data = storage.data();
+            require(storage.size() == matrix_bytes(matrix) && uintptr_t(matrix.data) % 4 == 0,
+                    "the storage does not fit the matrix");
+            new (self) Matrix(matrix);
+          },
+          "layout"_a, "n_out"_a, "n_in"_a, "storage"_a.noconvert());
+
+  nb::class_<Workers>(m, "Workers")
+      .def(nb::init<std::string_view, int>())
+      .def("repack", [](Workers& self, const Matrix& matrix, int first_row,
+                        std::string_view encoding, Array<const uint8_t, 2> rows) {
+        const EncodingInfo& info = find_encoding(encoding);
+        const WithoutGil unlocked;
+        return repack(self.kernels, self.pool, info, {rows.data(), rows.size()}, first_row, matrix);
+      });
+}
+
+void bind_program(nb::module_& m) {
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::kNone)
+      .value("silu", Activation::kSilu)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("relu", Activation::kRelu);
+  nb::enum_<KVType>(m, "KVType").value("float16", KVType::kFloat16).value("int8", KVType::kInt8);
+
+  using OptionalVector = std::optional<Vector>;
+  nb::class_<Embed>(m, "Embed").def(nb::init<Matrix, int, bool>());
+  nb::class_<Norm>(m, "Norm").def(
+      "__init__",
+      [](Norm* self, int source, int out, bool subtract_mean, Vector weight, OptionalVector bias,
+         float epsilon) {
+        new (self) Norm{source, out, subtract_mean, copy_of(weight), copy_of(bias), epsilon};
+      },
+      "source"_a, "out"_a, "subtract_mean"_a, "weight"_a, "bias"_a.none(), "epsilon"_a);
+  nb::class_<Projection>(m, "Projection")
+      .def(
+          "__init__",
+          [](Projection* self, Matrix weight, int out, OptionalVector bias, Activation activation,
+             std::optional<Matrix> gate, OptionalVector gate_bias, bool accumulate) {
+            new (self) Projection{
+                weight, out, copy_of(bias), activation, gate, copy_of(gate_bias), accumulate};
+          },
+          "weight"_a, "out"_a, "bias"_a.none(), "activation"_a, "gate"_a.none(),
+          "gate_bias"_a.none(), "accumulate"_a);
+  nb::class_<Linear>(m, "Linear").def(nb::init<int, std::vector<Projection>, bool>());
+  nb::class_<StoreKV>(m, "StoreKV")
+      .def(nb::init<int, int, int, std::optional<int>>(), "key"_a, "value"_a, "slot"_a,
+           "rope"_a.none());
+  nb::class_<Attend>(m, "Attend")
+      .def(nb::init<int, int, int, std::optional<int>, int, float>(), "query"_a, "out"_a, "slot"_a,
+           "rope"_a.none(), "n_heads"_a, "scale"_a);
+  nb::class_<KeepWanted>(m, "KeepWanted").def(nb::init<std::vector<int>>());
+  nb::class_<Rope>(m, "Rope").def("__init__", [](Rope* self, Vector frequencies, bool adjacent) {
+    new (self) Rope{copy_of(frequencies), adjacent};
+  });
+  nb::class_<KVSlot>(m, "KVSlot").def(nb::init<int, int>());
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<std::vector<int>, int, std::vector<KVSlot>, KVType, std::vector<Rope>,
+                    std::vector<Operation>>());
+}
+
+void bind_model(nb::module_& m) {
+  m.attr("PAGE_TOKENS") = kPageTokens;
+  m.attr("MAX_STEP_TOKENS") = kMaxTokens;
+  m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
+  m.attr("MAX_THREADS") = ThreadPool::kMaxThreads;
+  m.def("page_head_bytes", [](KVType type, int size) { return shape_head(type, size).n_bytes; });
+  nb::class_<Model>(m, "Model")
+      .def(nb::init<Workers&, Program, nb::object>(), nb::keep_alive<1, 2>())
+      .def("allocate_page", [](Model& self) { return self.idle().pages().allocate(); })
+      .def("free_page", [](Model& self, int page) { self.idle().pages().free(page); })
+      .def("copy_page", [](Model& self, int from, int to) { self.idle().pages().copy(from, to); })
+      .def("operation_seconds", [](Model& self) { return self.idle().operation_seconds(); })
+      .def("step", &step, "chunks"_a, "logits"_a.noconvert(), "should_stop"_a);
+}
+
+void bind_sampling(nb::module_& m) {
+  nb::class_<SamplingOptions>(m, "Sampler")
+      .def(nb::init<float, int64_t, float, float, float, float, float,
+                    std::vector<std::pair<int, float>>, uint64_t>(),
+           nb::kw_only(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "repeat_penalty"_a,
+           "presence_penalty"_a, "frequency_penalty"_a, "logit_bias"_a, "seed"_a)
+      .def("sample", [](const SamplingOptions& self, Vector logits, std::vector<int> recent,
+                        uint64_t position) {
+        return sample(*available_kernels().front(), self, span_of(logits), std::move(recent),
+                      position);
+      });
+  m.def("log_probabilities", [](Vector logits, int token, int n_top) {
+    auto result = log_probabilities(*available_kernels().front(), span_of(logits), token, n_top);
+    return std::pair(result.chosen, std::move(result.top));
+  });
+}
+
+}  // namespace
+}  // namespace nybble
+
+NB_MODULE(_core, m) {
+  // A daemon thread may rightly hold a model when the interpreter exits.
+  nb::set_leak_warnings(false);
+  m.attr("BUILD_TYPE") = NYBBLE_BUILD_TYPE;
+  m.def("available_isas", [] {
+    std::vector<std::string> names;
+    for (const nybble::KernelSet* kernels : nybble::available_kernels())
+      names.push_back(kernels->name);
+    return names;
+  });
+  nybble::bind_weights(m);
+  nybble::bind_program(m);
+  nybble::bind_model(m);
+  nybble::bind_sampling(m);
+}

@@ -1,0 +1,198 @@
+#include "formats/repack.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "formats/gguf_blocks.h"
+#include "runtime/require.h"
+
+namespace nybble {
+namespace {
+
+// Up to 32 rows of a file.
+struct SourceStrip {
+  const uint8_t* data;
+  size_t row_bytes;
+  int n_rows;
+};
+
+// Asks for part `index` of `n_parts` of some bytes. Reading many rows side by side defeats the
+// CPU's own prefetcher, so each pass fetches the rows of the next in plain order.
+void prefetch_part(const uint8_t* data, size_t part_bytes, int index) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data) + index * part_bytes;
+  for (size_t byte = 0; byte < part_bytes; byte += kLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(start + byte), 0, 2);
+  }
+}
+
+// Turns one vector from each of four rows into four vectors with a lane for each row.
+NYBBLE_INLINE void transpose(Bytes16 a, Bytes16 b, Bytes16 c, Bytes16 d, Bytes16* out) {
+#ifdef __clang__
+#define NYBBLE_SHUFFLE(x, y, ...) __builtin_shufflevector(x, y, __VA_ARGS__)
+#else
+#define NYBBLE_SHUFFLE(x, y, ...) __builtin_shuffle(x, y, Bytes16{__VA_ARGS__})
+#endif
+  const Bytes16 ab_low = NYBBLE_SHUFFLE(a, b, 0, 4, 1, 5),
+                ab_high = NYBBLE_SHUFFLE(a, b, 2, 6, 3, 7);
+  const Bytes16 cd_low = NYBBLE_SHUFFLE(c, d, 0, 4, 1, 5),
+                cd_high = NYBBLE_SHUFFLE(c, d, 2, 6, 3, 7);
+  out[0] = NYBBLE_SHUFFLE(ab_low, cd_low, 0, 1, 4, 5);
+  out[1] = NYBBLE_SHUFFLE(ab_low, cd_low, 2, 3, 6, 7);
+  out[2] = NYBBLE_SHUFFLE(ab_high, cd_high, 0, 1, 4, 5);
+  out[3] = NYBBLE_SHUFFLE(ab_high, cd_high, 2, 3, 6, 7);
+#undef NYBBLE_SHUFFLE
+}
+
+template <int kBits, int kLines>
+NYBBLE_INLINE uint8_t* write_lines(const Bytes16* quads, uint8_t* out) {
+  NYBBLE_UNROLL
+  for (int line = 0; line < kLines; ++line) {
+    const Bytes16 packed = pack_line<kBits>(quads, line);
+    std::memcpy(out + line * kLineBytes, &packed, sizeof packed);
+  }
+  return out + kLines * kLineBytes;
+}
+
+// Writes rows first_row to first_row + 3 of a panel's block.
+template <Layout kLayout>
+NYBBLE_INLINE void write_rows(const NeutralBlock* rows, int first_row, uint8_t* block) {
+  constexpr LayoutTraits kTraits = traits_of(kLayout);
+  NYBBLE_UNROLL
+  for (int r = 0; r < 4; ++r) {
+    std::memcpy(block + 2 * (first_row + r), &rows[r].scale, 2);
+    if (kTraits.has_offsets) {
+      std::memcpy(block + kHalvesBytes + 2 * (first_row + r), &rows[r].offset_scale, 2);
+    }
+  }
+  uint8_t* out = block + (1 + kTraits.has_offsets) * kHalvesBytes + 4 * first_row;
+  Bytes16 quads[kQuadsPerGroup];
+  if constexpr (kTraits.nested) {
+    transpose(rows[0].small_scales, rows[1].small_scales, rows[2].small_scales,
+              rows[3].small_scales, quads);
+    out = kTraits.has_offsets ? write_lines<6, 3>(quads, out) : write_lines<8, 4>(quads, out);
+  }
+  for (int i = 0; i < 2 * groups_per_block(kTraits); i += 2) {
+    NYBBLE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      transpose(rows[0].codes[i + half], rows[1].codes[i + half], rows[2].codes[i + half],
+                rows[3].codes[i + half], quads + 4 * half);
+    }
+    out = write_lines<kTraits.bits, kTraits.bits>(quads, out);
+  }
+}
+
+template <Encoding kEncoding>
+void repack_blocks(const SourceStrip& source, uint8_t* out) {
+  constexpr EncodingInfo kInfo = kEncodings[int(kEncoding)];
+  static_assert(kInfo.encoding == kEncoding);
+  static constexpr uint8_t kZeroBlock[kInfo.block_bytes] = {};  // a zero scale makes zero weights
+  const int n_blocks = int(source.row_bytes / kInfo.block_bytes);
+  for (int panel = 0; panel < kStripRows; panel += kPanelRows) {
+    for (int block = 0; block < n_blocks; ++block, out += block_bytes(traits_of(kInfo.layout))) {
+      prefetch_part(source.data, kPanelRows * kInfo.block_bytes,
+                    (panel / kPanelRows + 1) * n_blocks + block);
+      for (int first_row = 0; first_row < kPanelRows; first_row += 4) {
+        NeutralBlock rows[4];
+        NYBBLE_UNROLL
+        for (int r = 0; r < 4; ++r) {
+          const int row = panel + first_row + r;
+          read_block<kEncoding>(
+              row < source.n_rows ? source.data + row * source.row_bytes + block * kInfo.block_bytes
+                                  : kZeroBlock,
+              rows[r]);
+        }
+        write_rows<kInfo.layout>(rows, first_row, out);
+      }
+    }
+  }
+}
+
+// Writes one group of a float strip, [32 inputs][32].
+template <class Element>
+void transpose_group(const SourceStrip& source, int group, uint8_t* out) {
+  const int n_inputs =
+      std::min(kGroupSize, int(source.row_bytes / sizeof(Element)) - group * kGroupSize);
+  constexpr size_t kGroupBytes = kGroupSize * kStripRows * sizeof(Element);
+  prefetch_part(source.data, kGroupBytes, int(source.row_bytes * kStripRows / kGroupBytes) + group);
+  if (n_inputs < kGroupSize || source.n_rows < kStripRows) std::memset(out, 0, kGroupBytes);
+  for (int row = 0; row < source.n_rows; ++row) {
+    const uint8_t* from =
+        source.data + row * source.row_bytes + group * kGroupSize * sizeof(Element);
+    for (int k = 0; k < n_inputs; ++k) {
+      std::memcpy(out + (k * kStripRows + row) * sizeof(Element), from + k * sizeof(Element),
+                  sizeof(Element));
+    }
+  }
+}
+
+template <class Element>
+bool repack_floats(const KernelSet& kernels, Layout source_layout, const SourceStrip& source,
+                   const Matrix& matrix, int strip) {
+  alignas(64) uint8_t group_data[kGroupSize * kStripRows * sizeof(Element)];
+  for (int group = 0; group < matrix.n_groups; ++group) {
+    if (matrix.layout == source_layout) {
+      transpose_group<Element>(
+          source, group, matrix.data + strip * matrix.strip_bytes + group * sizeof group_data);
+    } else {
+      transpose_group<Element>(source, group, group_data);
+      if (!kernels.quantize_group(source_layout, group_data, matrix, strip, group)) return false;
+    }
+  }
+  return true;
+}
+
+bool repack_strip(const KernelSet& kernels, const EncodingInfo& encoding, const SourceStrip& source,
+                  const Matrix& matrix, int strip) {
+  uint8_t* out = matrix.data + strip * matrix.strip_bytes;
+  switch (encoding.encoding) {
+    case Encoding::kF32:
+      return repack_floats<uint32_t>(kernels, encoding.layout, source, matrix, strip);
+    case Encoding::kF16:
+    case Encoding::kBF16:
+      return repack_floats<uint16_t>(kernels, encoding.layout, source, matrix, strip);
+    case Encoding::kQ8_0:
+      repack_blocks<Encoding::kQ8_0>(source, out);
+      break;
+    case Encoding::kQ5_0:
+      repack_blocks<Encoding::kQ5_0>(source, out);
+      break;
+    case Encoding::kQ4_0:
+      repack_blocks<Encoding::kQ4_0>(source, out);
+      break;
+    case Encoding::kQ4_K:
+      repack_blocks<Encoding::kQ4_K>(source, out);
+      break;
+    case Encoding::kQ6_K:
+      repack_blocks<Encoding::kQ6_K>(source, out);
+      break;
+  }
+  return true;
+}
+
+}  // namespace
+
+bool repack(const KernelSet& kernels, ThreadPool& pool, const EncodingInfo& encoding,
+            std::span<const uint8_t> rows, int first_row, const Matrix& matrix) {
+  const LayoutTraits target = traits_of(matrix.layout);
+  const bool quantizes = traits_of(encoding.layout).is_float && !target.is_float && !target.nested;
+  require(matrix.layout == encoding.layout || quantizes, "the layout cannot hold this encoding");
+  require(matrix.n_in % encoding.block_weights == 0, "a row is not made of whole blocks");
+  const size_t row_bytes = size_t(matrix.n_in / encoding.block_weights) * encoding.block_bytes;
+  require(first_row >= 0 && first_row < matrix.n_out && first_row % kStripRows == 0 &&
+              rows.size() % row_bytes == 0 &&
+              rows.size() / row_bytes <= size_t(matrix.n_out - first_row),
+          "the rows do not fit the matrix");
+  const int n_rows = int(rows.size() / row_bytes);
+
+  std::atomic<bool> all_fit = true;
+  pool.run(divide_up(n_rows, kStripRows), [&](int strip, int) {
+    const SourceStrip source{rows.data() + strip * kStripRows * row_bytes, row_bytes,
+                             std::min(kStripRows, n_rows - strip * kStripRows)};
+    if (!repack_strip(kernels, encoding, source, matrix, first_row / kStripRows + strip)) {
+      all_fit = false;
+    }
+  });
+  return all_fit;
+}
+
+}  // namespace nybble

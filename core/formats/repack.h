@@ -1,0 +1,18 @@
+// From a file's rows to a Matrix.
+#pragma once
+
+#include <span>
+
+#include "formats/encoding.h"
+#include "kernels/kernel_set.h"
+#include "runtime/thread_pool.h"
+
+namespace nybble {
+
+// Fills the matrix's rows from `first_row` on, which starts a strip. `rows` holds whole rows that
+// end a strip or the matrix. The matrix has the encoding's own layout or, to quantize float rows, a
+// flat one. Returns false if a weight could not be quantized.
+bool repack(const KernelSet& kernels, ThreadPool& pool, const EncodingInfo& encoding,
+            std::span<const uint8_t> rows, int first_row, const Matrix& matrix);
+
+}  // namespace nybble

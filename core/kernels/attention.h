@@ -1,0 +1,199 @@
+// Causal attention over paged keys and values. Each segment of positions gets its own softmax, and
+// segments merge in order, so it does not matter which thread or which tile computed one.
+#pragma once
+
+#include "kernels/kv_store.h"
+
+namespace nybble::NYBBLE_ISA {
+
+struct AttentionScratch {
+  float* widened;
+  float* scores;   // [kMaxQueries][kScoreStride]
+  float* queries;  // this and the rest: [kMaxQueries][partial_floats]
+  float* merged;
+  float* partials;
+};
+
+static AttentionScratch divide_scratch(uint8_t* scratch, int head_size) {
+  float* scores = reinterpret_cast<float*>(scratch + kUnpackBytes);
+  float* queries = scores + kMaxQueries * kScoreStride;
+  const size_t n_floats = kMaxQueries * partial_floats(head_size);
+  return {reinterpret_cast<float*>(scratch), scores, queries, queries + n_floats,
+          queries + 2 * n_floats};
+}
+
+static void prepare_queries(const AttentionTile& tile, float* queries) {
+  const int size = tile.head.head_size;
+  for (int t = 0; t < tile.n_tokens; ++t) {
+    for (int h = 0; h < tile.n_heads; ++h, queries += partial_floats(size)) {
+      rotate(tile.queries + t * tile.stride + h * size, size, tile.rotation, t, queries);
+      if (tile.head.type == KVType::kInt8) mix_dimensions(queries, size);
+      for (int i = 0; i < size; i += kLanes) {
+        store(queries + i, load<Floats>(queries + i) * (tile.scale * kLog2E));
+      }
+    }
+  }
+}
+
+// How many of a segment's positions a token sees.
+NYBBLE_INLINE int count_visible(const AttentionTile& tile, int token, int segment) {
+  return max(0, min(kSegmentTokens, tile.first_position + token + 1 - segment * kSegmentTokens));
+}
+
+// Turns the visible scores into weights, and the rest, up to n_scores, into zeros.
+NYBBLE_INLINE void softmax(float* scores, int n_visible, int n_scores, float* largest_and_total) {
+  const int n_padded = round_up(n_visible, 2 * kLanes);
+  for (int i = n_visible; i < n_padded; ++i) scores[i] = -kInfinity;
+  Floats even = splat(-kInfinity), odd = even;
+  for (int i = 0; i < n_padded; i += 2 * kLanes) {
+    even = max(even, load<Floats>(scores + i));
+    odd = max(odd, load<Floats>(scores + i + kLanes));
+  }
+  const float largest = max_lane(max(even, odd));
+  Floats total = {};
+  for (int i = 0; i < n_padded; i += 2 * kLanes) {
+    even = exp2(load<Floats>(scores + i) - largest);
+    odd = exp2(load<Floats>(scores + i + kLanes) - largest);
+    store(scores + i, even);
+    store(scores + i + kLanes, odd);
+    total += even + odd;
+  }
+  for (int i = n_padded; i < n_scores; i += kLanes) store(scores + i, Floats{});
+  largest_and_total[0] = largest;
+  largest_and_total[1] = sum_lanes(total);
+}
+
+template <class Element>
+void attend_segment_as(const AttentionTile& tile, int segment, const AttentionScratch& scratch,
+                       float* partials) {
+  const int size = tile.head.head_size, padded = round_up(size, kStripRows);
+  const size_t stride = partial_floats(size);
+  const int n_queries = tile.n_tokens * tile.n_heads;
+  const int n_positions = count_visible(tile, tile.n_tokens - 1, segment);
+  const auto head_at = [&](int position) {
+    return tile.pages[(segment * kSegmentTokens + position) / kPageTokens] + tile.head_offset;
+  };
+  const auto keys_at = [&](int position) {
+    return reinterpret_cast<const Element*>(head_at(position)) + position % kPageTokens * size;
+  };
+  const auto values_at = [&](int position, int dimension) {
+    return reinterpret_cast<const Element*>(head_at(position) + tile.head.values_offset) +
+           dimension * kPageTokens;
+  };
+  const auto apply_scales = [&](float* scores, int first_scale) {
+    for (int page = 0; page < n_positions; page += kPageTokens) {
+      const auto* scales = reinterpret_cast<const float*>(head_at(page) + tile.head.scales_offset);
+      for (int i = 0; i < min(kPageTokens, n_positions - page); i += kLanes) {
+        store(scores + page + i,
+              load<Floats>(scores + page + i) * load<Floats>(scales + first_scale + i));
+      }
+    }
+  };
+
+  for (int position = 0; position < n_positions; position += kStripRows) {
+    const int next = position + kStripRows;
+    multiply_floats({.x = scratch.queries,
+                     .x_stride = stride,
+                     .n_rows = n_queries,
+                     .depth = size,
+                     .out = scratch.scores + position,
+                     .out_stride = kScoreStride,
+                     .accumulate = false,
+                     .upcoming = next < n_positions ? keys_at(next) : values_at(0, 0)},
+                    keys_at(position), scratch.widened);
+  }
+
+  for (int query = 0; query < n_queries; ++query) {
+    float* scores = scratch.scores + query * kScoreStride;
+    if (sizeof(Element) == 1) apply_scales(scores, 0);
+    softmax(scores, count_visible(tile, query / tile.n_heads, segment), n_positions,
+            partials + query * stride + padded);
+    if (sizeof(Element) == 1) apply_scales(scores, kPageTokens);
+  }
+
+  const bool has_next_segment = count_visible(tile, tile.n_tokens - 1, segment + 1) > 0;
+  for (int position = 0; position < n_positions; position += kPageTokens) {
+    for (int dimension = 0; dimension < padded; dimension += kStripRows) {
+      const Element* upcoming =
+          dimension + kStripRows < padded        ? values_at(position, dimension + kStripRows)
+          : position + kPageTokens < n_positions ? values_at(position + kPageTokens, 0)
+                                                 : keys_at(has_next_segment ? kSegmentTokens : 0);
+      multiply_floats({.x = scratch.scores + position,
+                       .x_stride = kScoreStride,
+                       .n_rows = n_queries,
+                       .depth = min(kPageTokens, n_positions - position),
+                       .out = partials + dimension,
+                       .out_stride = stride,
+                       .accumulate = position > 0,
+                       .upcoming = upcoming},
+                      values_at(position, dimension), scratch.widened);
+    }
+  }
+}
+
+static void compute_partials(const AttentionTile& tile, int segment,
+                             const AttentionScratch& scratch, float* partials) {
+  if (tile.head.type == KVType::kInt8) {
+    attend_segment_as<int8_t>(tile, segment, scratch, partials);
+  } else {
+    attend_segment_as<F16>(tile, segment, scratch, partials);
+  }
+}
+
+static void merge(const AttentionTile& tile, int segment, const float* partials, float* merged) {
+  const int padded = round_up(tile.head.head_size, kStripRows);
+  const size_t stride = partial_floats(tile.head.head_size);
+  for (int query = 0; query < tile.n_tokens * tile.n_heads; ++query) {
+    if (count_visible(tile, query / tile.n_heads, segment) == 0) continue;
+    const float* from = partials + query * stride;
+    float* into = merged + query * stride;
+    const float largest = kLarger(into[padded], from[padded]);
+    const Floats kept = exp2(splat(into[padded] - largest));
+    const Floats added = exp2(splat(from[padded] - largest));
+    for (int i = 0; i < padded; i += kLanes) {
+      store(into + i, fma(load<Floats>(from + i), added, load<Floats>(into + i) * kept));
+    }
+    into[padded] = largest;
+    into[padded + 1] = into[padded + 1] * kept[0] + from[padded + 1] * added[0];
+  }
+}
+
+static void write_outputs(const AttentionTile& tile, float* merged) {
+  const int size = tile.head.head_size;
+  for (int t = 0; t < tile.n_tokens; ++t) {
+    for (int h = 0; h < tile.n_heads; ++h, merged += partial_floats(size)) {
+      if (tile.head.type == KVType::kInt8) mix_dimensions(merged, size);
+      const float inverse = 1 / merged[round_up(size, kStripRows) + 1];
+      float* __restrict out = tile.out + t * tile.stride + h * size;
+      for (int i = 0; i < size; ++i) out[i] = merged[i] * inverse;
+    }
+  }
+}
+
+static void attend(const AttentionTile& tile, uint8_t* memory) {
+  const AttentionScratch scratch = divide_scratch(memory, tile.head.head_size);
+  prepare_queries(tile, scratch.queries);
+  compute_partials(tile, 0, scratch, scratch.merged);
+  for (int segment = 1; count_visible(tile, tile.n_tokens - 1, segment) > 0; ++segment) {
+    compute_partials(tile, segment, scratch, scratch.partials);
+    merge(tile, segment, scratch.partials, scratch.merged);
+  }
+  write_outputs(tile, scratch.merged);
+}
+
+static void attend_segment(const AttentionTile& tile, int segment, float* partials,
+                           uint8_t* memory) {
+  const AttentionScratch scratch = divide_scratch(memory, tile.head.head_size);
+  prepare_queries(tile, scratch.queries);
+  compute_partials(tile, segment, scratch, partials);
+}
+
+static void merge_segments(const AttentionTile& tile, int n_segments, float* partials) {
+  const size_t stride = tile.n_tokens * tile.n_heads * partial_floats(tile.head.head_size);
+  for (int segment = 1; segment < n_segments; ++segment) {
+    merge(tile, segment, partials + segment * stride, partials);
+  }
+  write_outputs(tile, partials);
+}
+
+}  // namespace nybble::NYBBLE_ISA

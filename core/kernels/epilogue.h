@@ -1,0 +1,70 @@
+// Biases, activations, gates and residual additions, applied while a strip's sums are in cache.
+#pragma once
+
+#include "kernels/kernel_set.h"
+#include "simd/vector.h"
+
+namespace nybble::NYBBLE_ISA {
+
+// x * sigmoid(argument)
+NYBBLE_INLINE Floats sigmoid_weighted(Floats x, Floats argument) {
+  return x / (1.0f + exp2(min(argument * -kLog2E, splat(64.0f))));
+}
+
+// Uses formula 7.1.26 of Abramowitz and Stegun for erfc, which is within 1.5e-7.
+NYBBLE_INLINE Floats gelu(Floats x) {
+  const Floats z = abs(x) * 0.70710678f;
+  const Floats t = 1.0f / fma(z, splat(0.3275911f), splat(1.0f));
+  Floats series = fma(t, splat(1.061405429f), splat(-1.453152027f));
+  series = fma(series, t, splat(1.421413741f));
+  series = fma(series, t, splat(-0.284496736f));
+  series = fma(series, t, splat(0.254829592f));
+  const Floats tail = series * t * exp2(z * z * -kLog2E) * 0.5f;
+  return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
+NYBBLE_INLINE Floats activate(Activation activation, Floats x) {
+  switch (activation) {
+    case Activation::kNone:
+      return x;
+    case Activation::kSilu:
+      return sigmoid_weighted(x, x);
+    case Activation::kGelu:
+      return gelu(x);
+    case Activation::kGeluTanh:  // (1 + tanh(u)) / 2 is sigmoid(2u)
+      return sigmoid_weighted(x, fma(x * x, splat(0.044715f), splat(1.0f)) * x * 1.5957691f);
+    case Activation::kRelu:
+      return x < 0.0f ? Floats{} : x;
+  }
+  return x;
+}
+
+static void finish(const Epilogue& epilogue, int strip, const StripSums sums,
+                   const StripSums gate_sums, int n_tokens, const Rows& out) {
+  const Epilogue e = epilogue;
+  const int first = strip * kStripRows;
+  const int n_columns = min(kStripRows, out.width - first);
+  for (int t = 0; t < n_tokens; ++t) {
+    float* row = out.data + t * out.stride + first;
+    for (int i = 0; i < n_columns; i += kLanes) {
+      Floats y = load<Floats>(sums[t] + i);
+      if (e.bias) y += load<Floats>(e.bias + first + i);
+      if (gate_sums) {
+        Floats gate = load<Floats>(gate_sums[t] + i);
+        if (e.gate_bias) gate += load<Floats>(e.gate_bias + first + i);
+        y *= activate(e.activation, gate);
+      } else {
+        y = activate(e.activation, y);
+      }
+      if (i + kLanes <= n_columns) {
+        store(row + i, e.accumulate ? load<Floats>(row + i) + y : y);
+      } else {
+        float tail[kLanes];
+        store(tail, y);
+        for (int j = i; j < n_columns; ++j) row[j] = tail[j - i] + (e.accumulate ? row[j] : -0.0f);
+      }
+    }
+  }
+}
+
+}  // namespace nybble::NYBBLE_ISA

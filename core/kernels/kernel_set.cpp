@@ -1,0 +1,30 @@
+// Compiled once per instruction set: see simd/vector.h.
+#include "kernels/kernel_set.h"
+
+#include "kernels/attention.h"
+#include "kernels/epilogue.h"
+#include "kernels/matmul.h"
+#include "kernels/norm.h"
+#include "kernels/quantize.h"
+#include "kernels/scan.h"
+
+namespace nybble::NYBBLE_ISA {
+
+extern constinit const KernelSet kKernels = {
+    .name = NYBBLE_ISA_NAME,
+    .round_input = round_input,
+    .multiply = multiply,
+    .finish = finish,
+    .gather = gather,
+    .normalize = normalize,
+    .store_kv = store_kv,
+    .attend = attend,
+    .attend_segment = attend_segment,
+    .merge_segments = merge_segments,
+    .quantize_group = quantize_group,
+    .largest = largest,
+    .exponentiate = exponentiate,
+    .find_at_least = find_at_least,
+};
+
+}  // namespace nybble::NYBBLE_ISA

@@ -1,0 +1,163 @@
+// Everything that is compiled once per instruction set, as a table of functions over plain data.
+// Kernels run on one thread, allocate nothing and trust their arguments.
+//
+// Same bits: a result depends only on its own token's inputs. Integer sums are exact, and every
+// path through a kernel does the float operations of one result in the same order.
+#pragma once
+
+#include "kernels/layout.h"
+
+namespace nybble {
+
+// Float32 rows. Past `width`, a row that a kernel reads is zero up to a multiple of kGroupSize.
+struct Rows {
+  float* data;
+  size_t stride;
+  int width;
+};
+
+// ---- Matrix products
+
+constexpr int kMaxTokens = 256;  // in one step
+constexpr int kSpareTokens = 8;  // a tile of tokens may run this far past the last one
+constexpr int kChunkGroups = 16;
+
+// 32 activations of one token, rounded to -127..127 for the matrices of one layout.
+struct alignas(16) InputGroup {
+  int8_t codes[kGroupSize];
+  uint32_t dot_start[2];  // for each part, -zero * (sum of its codes) in the dot product's form
+  float scale;
+  float sum;  // of the rounded activations
+};
+
+// A matrix product's input: float rows and, unless it is null, their rounded form. That is laid
+// out [chunk][token][kChunkGroups], the order in which a product reads it.
+struct Input {
+  Rows rows;
+  InputGroup* groups;
+  int n_tokens;
+};
+
+static constexpr size_t count_input_groups(int n_in, int n_tokens) {
+  return (size_t(divide_up(n_in, kChunkGroups * kGroupSize)) * n_tokens + kSpareTokens) *
+         kChunkGroups;
+}
+
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu };
+
+// What turns a strip's sums into outputs. Biases are null, or padded to whole strips.
+struct Epilogue {
+  const float* bias;
+  const float* gate_bias;
+  Activation activation;  // of the gate if there is one, else of the result
+  bool accumulate;
+};
+
+using StripSums = float[kMaxTokens + kSpareTokens][kStripRows];
+constexpr size_t kUnpackBytes = 40 * 1024;
+
+// ---- Attention
+
+constexpr int kPageTokens = 64;
+constexpr int kSegmentTokens = 256;  // one softmax; segments are aligned to absolute positions
+constexpr int kMaxQueries = 96;      // (token, head) pairs in a tile
+
+enum class KVType { kFloat16, kInt8 };
+
+// One KV head's share of a page: keys [2][head_size][32 positions], values
+// [padded head_size / 32][64 positions][32], and for int8 a float scale for each key and value.
+struct HeadLayout {
+  KVType type;
+  int head_size;
+  size_t values_offset;
+  size_t scales_offset;
+  size_t n_bytes;
+};
+
+static constexpr HeadLayout shape_head(KVType type, int head_size) {
+  const size_t dimension_bytes = kPageTokens * (type == KVType::kInt8 ? 1 : 2);
+  const size_t values = head_size * dimension_bytes;
+  const size_t scales = values + round_up(head_size, kStripRows) * dimension_bytes;
+  const size_t end = scales + (type == KVType::kInt8 ? 2 * kPageTokens * sizeof(float) : 0);
+  return {type, head_size, values, scales, end};
+}
+
+constexpr int kMaxHeadSize = 512;
+
+// Tokens' rotations: for each, n_pairs cosines and then n_pairs sines.
+struct Rotation {
+  const float* angles;
+  int n_pairs;  // 0 for none
+  bool adjacent;
+};
+
+// Consecutive tokens of one sequence, with the query heads that share one KV head.
+struct AttentionTile {
+  const float* queries;  // the first token's first head
+  float* out;            // likewise
+  size_t stride;         // between tokens, in both
+  int n_tokens;
+  int n_heads;
+  int first_position;
+  Rotation rotation;
+  float scale;
+  uint8_t* const* pages;
+  size_t head_offset;  // in a page
+  HeadLayout head;
+};
+
+// A query's softmax over some positions: the weighted sum of values, then its largest score and
+// its total weight.
+static constexpr size_t partial_floats(int head_size) {
+  return round_up(head_size, kStripRows) + 16;
+}
+constexpr int kScoreStride = kSegmentTokens + 16;  // off a power of two, for the cache's sake
+static constexpr size_t attention_scratch_bytes(int head_size) {
+  return kUnpackBytes +
+         sizeof(float) * kMaxQueries * (kScoreStride + 3 * partial_floats(head_size));
+}
+
+struct Normalization {
+  const float* weight;  // padded like a row
+  const float* bias;    // likewise, or null
+  float epsilon;
+  bool subtract_mean;
+};
+
+struct KernelSet {
+  const char* name;
+
+  // Rounds one token of `input` for matrices of `layout`.
+  void (*round_input)(const Input& input, int token, Layout layout);
+  // sums[t] = (token first_token + t) . (strip's rows). `scratch` has kUnpackBytes.
+  void (*multiply)(const Matrix& matrix, int strip, const Input& input, int first_token,
+                   int n_tokens, StripSums sums, uint8_t* scratch);
+  // Writes a strip's columns of n_tokens rows. `gate_sums` may be null.
+  void (*finish)(const Epilogue& epilogue, int strip, const StripSums sums,
+                 const StripSums gate_sums, int n_tokens, const Rows& out);
+  // out = (or +=) one row of the matrix.
+  void (*gather)(const Matrix& matrix, int row, bool accumulate, float* out, uint8_t* scratch);
+  void (*normalize)(const Normalization& norm, const float* x, int width, float* out);
+
+  void (*store_kv)(const HeadLayout& head, const float* key, const float* value,
+                   const Rotation& rotation, uint8_t* page_head, int slot);
+  // The whole of a tile's attention.
+  void (*attend)(const AttentionTile& tile, uint8_t* scratch);
+  // The same bits in pieces: each segment's partials, [query][partial_floats], and then their
+  // merge.
+  void (*attend_segment)(const AttentionTile& tile, int segment, float* partials, uint8_t* scratch);
+  void (*merge_segments)(const AttentionTile& tile, int n_segments, float* partials);
+
+  // Quantizes one group of a float strip, [32 inputs][32], to a flat layout. Returns false if a
+  // weight is not finite or is too large for a float16 scale.
+  bool (*quantize_group)(Layout source, const uint8_t* weights, const Matrix& matrix, int strip,
+                         int group);
+
+  float (*largest)(const float* x, int n);  // NaN if any is
+  // weights = exp((x - shift) * factor). Returns their sum.
+  double (*exponentiate)(const float* x, int n, float shift, float factor, float* weights);
+  // The first index from `start` on with x >= threshold, or n.
+  int (*find_at_least)(const float* x, int start, int n, float threshold);
+};
+
+}  // namespace nybble

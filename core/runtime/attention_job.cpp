@@ -1,0 +1,142 @@
+#include "runtime/attention_job.h"
+
+#include <cmath>
+
+namespace nybble {
+namespace {
+
+// With fewer tiles than this, threads share each tile's segments too, as long as their partial
+// results are small.
+constexpr int kTilesPerThread = 4;
+constexpr size_t kMostPartialBytes = size_t{32} << 20;
+
+int count_segments(const AttentionTile& tile) {
+  return divide_up(tile.first_position + tile.n_tokens, kSegmentTokens);
+}
+
+size_t segment_floats(const AttentionTile& tile) {
+  return tile.n_tokens * tile.n_heads * partial_floats(tile.head.head_size);
+}
+
+}  // namespace
+
+AttentionJob::AttentionJob(const Program& program) : program_(program) {
+  for (const Rope& rope : program.ropes)
+    angles_.emplace_back(kMaxTokens * 2 * rope.frequencies.size());
+}
+
+void AttentionJob::compute_rotations(Workspace& workspace) {
+  if (program_.ropes.empty()) return;
+  workspace.for_each_row([&](int row, ThreadScratch&) {
+    for (size_t rope = 0; rope < program_.ropes.size(); ++rope) {
+      const std::vector<float>& frequencies = program_.ropes[rope].frequencies;
+      const size_t n_pairs = frequencies.size();
+      float* out = angles_[rope].data() + row * 2 * n_pairs;
+      for (size_t i = 0; i < n_pairs; ++i) {
+        // A float32 product, as models were trained with.
+        const double angle = float(workspace.rows[row].position) * frequencies[i];
+        out[i] = float(std::cos(angle));
+        out[n_pairs + i] = float(std::sin(angle));
+      }
+    }
+  });
+}
+
+Rotation AttentionJob::rotation(std::optional<int> rope, int row) const {
+  if (!rope) return {};
+  const size_t n_pairs = program_.ropes[*rope].frequencies.size();
+  return {angles_[*rope].data() + row * 2 * n_pairs, int(n_pairs), program_.ropes[*rope].adjacent};
+}
+
+void AttentionJob::store(const StoreKV& op, Workspace& workspace) const {
+  const HeadLayout& head = workspace.pages.head(op.slot);
+  const int n_kv_heads = program_.slots[op.slot].n_kv_heads;
+  const auto store_head = [&](int kv_head) {
+    for (int row = 0; row < workspace.n_rows(); ++row) {
+      const Row& token = workspace.rows[row];
+      uint8_t* page = token.pages[token.position / kPageTokens];
+      workspace.kernels.store_kv(
+          head, workspace.at(op.key, row) + kv_head * head.head_size,
+          workspace.at(op.value, row) + kv_head * head.head_size, rotation(op.rope, row),
+          page + workspace.pages.head_offset(op.slot, kv_head), token.position % kPageTokens);
+    }
+  };
+  // By head, not by row: neighbouring positions' keys share cache lines.
+  workspace.for_each_item(n_kv_heads, [&](int kv_head, ThreadScratch&) { store_head(kv_head); });
+}
+
+void AttentionJob::cut_tiles(const Attend& op, const Workspace& workspace) {
+  const HeadLayout& head = workspace.pages.head(op.slot);
+  const int heads_per_kv = op.n_heads / program_.slots[op.slot].n_kv_heads;
+  const int tile_tokens = std::max(1, kMaxQueries / heads_per_kv);
+  const std::vector<Row>& rows = workspace.rows;
+  tiles_.clear();
+  for (int first_head = 0, n_heads; first_head < op.n_heads; first_head += n_heads) {
+    n_heads = std::min(kMaxQueries, heads_per_kv - first_head % heads_per_kv);
+    for (int row = 0, n_tokens; row < workspace.n_rows(); row += n_tokens) {
+      n_tokens = 1;
+      while (n_tokens < tile_tokens && row + n_tokens < workspace.n_rows() &&
+             rows[row + n_tokens].pages == rows[row].pages) {
+        ++n_tokens;
+      }
+      tiles_.push_back(
+          {.queries = workspace.at(op.query, row) + first_head * head.head_size,
+           .out = workspace.at(op.out, row) + first_head * head.head_size,
+           .stride = workspace.buffers[op.query].stride,
+           .n_tokens = n_tokens,
+           .n_heads = n_heads,
+           .first_position = rows[row].position,
+           .rotation = rotation(op.rope, row),
+           .scale = op.scale,
+           .pages = rows[row].pages,
+           .head_offset = workspace.pages.head_offset(op.slot, first_head / heads_per_kv),
+           .head = head});
+    }
+  }
+}
+
+void AttentionJob::attend(const Attend& op, Workspace& workspace) {
+  cut_tiles(op, workspace);
+  const int n_tiles = int(tiles_.size()), n_threads = workspace.pool.n_threads();
+  if (n_threads > 1 && n_tiles < kTilesPerThread * n_threads) {
+    size_t n_bytes = 0;
+    for (const AttentionTile& tile : tiles_) {
+      n_bytes += count_segments(tile) * segment_floats(tile) * sizeof(float);
+    }
+    if (n_bytes <= kMostPartialBytes) {
+      if (partials_.n_bytes() < n_bytes) partials_ = Memory(2 * n_bytes);
+      return attend_in_pieces(workspace);
+    }
+  }
+  workspace.for_each_item(n_tiles, [&](int tile, ThreadScratch& scratch) {
+    workspace.kernels.attend(tiles_[tile], scratch.kernel_scratch());
+  });
+}
+
+// Whichever thread finishes a tile's last piece merges them all, which saves a barrier.
+void AttentionJob::attend_in_pieces(Workspace& workspace) {
+  pieces_.clear();
+  n_pieces_left_.clear();
+  size_t first_partial = 0;
+  for (int tile = 0; tile < int(tiles_.size()); ++tile) {
+    const int n_segments = count_segments(tiles_[tile]);
+    for (int segment = 0; segment < n_segments; ++segment) {
+      pieces_.push_back({tile, segment, first_partial});
+    }
+    n_pieces_left_.push_back(n_segments);
+    first_partial += n_segments * segment_floats(tiles_[tile]);
+  }
+  workspace.for_each_item(int(pieces_.size()), [&](int item, ThreadScratch& scratch) {
+    const Piece& piece = pieces_[item];
+    const AttentionTile& tile = tiles_[piece.tile];
+    float* partials = partials_.as<float>() + piece.first_partial;
+    workspace.kernels.attend_segment(tile, piece.segment,
+                                     partials + piece.segment * segment_floats(tile),
+                                     scratch.kernel_scratch());
+    if (__atomic_sub_fetch(&n_pieces_left_[piece.tile], 1, __ATOMIC_ACQ_REL) == 0) {
+      workspace.kernels.merge_segments(tile, count_segments(tile), partials);
+    }
+  });
+}
+
+}  // namespace nybble

@@ -1,0 +1,120 @@
+#include "runtime/interpreter.h"
+
+#include <cstring>
+
+#include "runtime/require.h"
+
+namespace nybble {
+
+Interpreter::Interpreter(Program program, const KernelSet& kernels, ThreadPool& pool)
+    : program_(checked_and_padded(std::move(program))),
+      workspace_{kernels, pool, KVPages(program_.slots, program_.kv_type)},
+      attention_(program_),
+      operation_seconds_(program_.operations.size()) {
+  for (int buffer = 0; buffer < int(program_.buffer_widths.size()); ++buffer) {
+    const int width = program_.buffer_widths[buffer];
+    if (buffer == program_.logits) {
+      workspace_.buffers.push_back({nullptr, size_t(width), width});
+    } else {
+      // An odd number of cache lines, so that the rows of a tile fall in different sets.
+      const size_t stride = round_up(width, kGroupSize) + kLineBytes / sizeof(float);
+      buffer_memory_.emplace_back(kMaxTokens * stride * sizeof(float));
+      workspace_.buffers.push_back({buffer_memory_.back().as<float>(), stride, width});
+    }
+  }
+  int head_size = 1;
+  for (const KVSlot& slot : program_.slots) head_size = std::max(head_size, slot.head_size);
+  for (int thread = 0; thread < pool.n_threads(); ++thread) {
+    workspace_.scratch.emplace_back(sizeof(ThreadScratch) + attention_scratch_bytes(head_size));
+  }
+}
+
+void Interpreter::set_rows(std::span<const Chunk> chunks, size_t n_logit_rows) {
+  page_tables_.clear();
+  size_t n_tokens = 0, n_logits = 0;
+  for (const Chunk& chunk : chunks) {
+    require(!chunk.tokens.empty() && size_t(chunk.n_logits) <= chunk.tokens.size(),
+            "a chunk is empty or asks for too many logits");
+    require(chunk.start >= 0 && chunk.start < (1 << 30) &&
+                chunk.start + chunk.tokens.size() <= chunk.pages.size() * kPageTokens,
+            "a chunk's pages do not cover it");
+    for (const int page : chunk.pages) page_tables_.push_back(pages().data(page));
+    n_tokens += chunk.tokens.size();
+    n_logits += chunk.n_logits;
+  }
+  require(n_tokens <= kMaxTokens, "a step has too many tokens");
+  require(n_logits <= n_logit_rows, "the logits do not fit their array");
+
+  workspace_.rows.clear();
+  uint8_t* const* page_table = page_tables_.data();
+  for (const Chunk& chunk : chunks) {
+    const int n = int(chunk.tokens.size());
+    for (int i = 0; i < n; ++i) {
+      workspace_.rows.push_back(
+          {chunk.tokens[i], chunk.start + i, page_table, i >= n - chunk.n_logits});
+    }
+    page_table += chunk.pages.size();
+  }
+}
+
+bool Interpreter::step(std::span<const Chunk> chunks, std::span<float> logits,
+                       const std::function<bool()>& should_stop) {
+  using Clock = StopCheck::Clock;
+  workspace_.pool.restart_if_forked();
+  set_rows(chunks, logits.size() / n_vocab());
+  workspace_.buffers[program_.logits].data = logits.data();
+  workspace_.stop.start(should_stop);
+  attention_.compute_rotations(workspace_);
+
+  Clock::time_point started = Clock::now();
+  for (size_t i = 0; i < program_.operations.size() && workspace_.n_rows() > 0; ++i) {
+    std::visit([this](const auto& op) { run(op); }, program_.operations[i]);
+    const Clock::time_point now = Clock::now();
+    operation_seconds_[i] += std::chrono::duration<double>(now - started).count();
+    started = now;
+    workspace_.stop.poll(now);
+    if (workspace_.stop.stopped()) break;
+  }
+  return !workspace_.stop.stopped();
+}
+
+void Interpreter::run(const Embed& op) {
+  const auto index = [&](const Row& row) { return op.by_position ? row.position : row.token; };
+  for (const Row& row : workspace_.rows) {
+    require(index(row) >= 0 && index(row) < op.table.n_out, "a token or position is out of range");
+  }
+  workspace_.for_each_row([&](int row, ThreadScratch& scratch) {
+    workspace_.kernels.gather(op.table, index(workspace_.rows[row]), op.by_position,
+                              workspace_.at(op.out, row), scratch.kernel_scratch());
+  });
+}
+
+void Interpreter::run(const Norm& op) {
+  const Normalization norm{op.weight.data(), op.bias.empty() ? nullptr : op.bias.data(), op.epsilon,
+                           op.subtract_mean};
+  workspace_.for_each_row([&](int row, ThreadScratch&) {
+    workspace_.kernels.normalize(norm, workspace_.at(op.source, row),
+                                 workspace_.buffers[op.source].width, workspace_.at(op.out, row));
+  });
+}
+
+void Interpreter::run(const KeepWanted& op) {
+  std::vector<Row>& rows = workspace_.rows;
+  int n_kept = 0;
+  for (int row = 0; row < workspace_.n_rows(); ++row) {
+    if (!rows[row].wanted) continue;
+    if (n_kept < row) {
+      rows[n_kept] = rows[row];
+      for (const int buffer : op.buffers) {
+        std::memcpy(workspace_.at(buffer, n_kept), workspace_.at(buffer, row),
+                    workspace_.buffers[buffer].width * sizeof(float));
+      }
+    }
+    ++n_kept;
+  }
+  if (n_kept == workspace_.n_rows()) return;
+  rows.resize(n_kept);
+  attention_.compute_rotations(workspace_);
+}
+
+}  // namespace nybble

@@ -1,0 +1,34 @@
+#include "runtime/os.h"
+
+#include <sys/mman.h>
+#include <sys/sysctl.h>
+#include <unistd.h>
+
+namespace nybble::os {
+namespace {
+
+bool has_feature(const char* name) {
+  int value = 0;
+  size_t size = sizeof value;
+  return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value != 0;
+}
+
+}  // namespace
+
+void* map_memory(size_t n_bytes) {
+  void* data = mmap(nullptr, n_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+  return data == MAP_FAILED ? nullptr : data;
+}
+
+void unmap_memory(void* data, size_t n_bytes) { munmap(data, n_bytes); }
+
+int64_t process_id() { return getpid(); }
+
+ArmFeatures arm_features() {
+  // Every Arm Mac has the dot product, but macOS 11 has no key that says so.
+  return {.dot_product = true, .i8mm = has_feature("hw.optional.arm.FEAT_I8MM")};
+}
+
+bool enables_avx512_on_demand() { return has_feature("hw.optional.avx512f"); }
+
+}  // namespace nybble::os

@@ -1,0 +1,94 @@
+#include "runtime/program.h"
+
+#include "runtime/require.h"
+
+namespace nybble {
+namespace {
+
+class Checker {
+ public:
+  explicit Checker(const Program& program) : program_(program) {}
+
+  void operator()(Embed& op) const {
+    require(op.table.n_in == width(op.out), "a table does not fit its buffer");
+  }
+
+  void operator()(Norm& op) const {
+    require(width(op.source) == width(op.out) && !op.weight.empty(), "a norm is malformed");
+    pad(op.weight, width(op.out));
+    pad(op.bias, width(op.out));
+  }
+
+  void operator()(Linear& op) const {
+    for (Projection& projection : op.projections) {
+      require(projection.out != op.source, "a projection overwrites its source");
+      require(projection.out != program_.logits || rows_dropped_, "logits precede KeepWanted");
+      const int n_out = program_.buffer_widths.at(projection.out);
+      for (const Matrix& matrix :
+           {projection.weight, projection.gate.value_or(projection.weight)}) {
+        require(matrix.n_in == width(op.source) && matrix.n_out == n_out,
+                "a matrix does not fit its buffers");
+      }
+      pad(projection.bias, n_out);
+      pad(projection.gate_bias, n_out);
+    }
+  }
+
+  void operator()(StoreKV& op) const {
+    const KVSlot& slot = checked_slot(op.slot, op.rope);
+    require(width(op.key) == slot.n_kv_heads * slot.head_size && width(op.value) == width(op.key),
+            "keys or values do not fit their slot");
+    require(!rows_dropped_, "StoreKV follows KeepWanted");
+  }
+
+  void operator()(Attend& op) const {
+    const KVSlot& slot = checked_slot(op.slot, op.rope);
+    require(op.n_heads > 0 && op.n_heads % slot.n_kv_heads == 0 && op.query != op.out &&
+                width(op.query) == op.n_heads * slot.head_size && width(op.out) == width(op.query),
+            "queries do not fit their slot");
+  }
+
+  void operator()(KeepWanted& op) {
+    for (const int buffer : op.buffers) width(buffer);
+    rows_dropped_ = true;
+  }
+
+ private:
+  // The caller owns the logits, which have no padding, so only a Linear's output may be them.
+  int width(int buffer) const {
+    require(buffer != program_.logits, "the logits are used as an ordinary buffer");
+    return program_.buffer_widths.at(buffer);
+  }
+
+  const KVSlot& checked_slot(int index, std::optional<int> rope) const {
+    const KVSlot& slot = program_.slots.at(index);
+    require(!rope || 2 * program_.ropes.at(*rope).frequencies.size() <= size_t(slot.head_size),
+            "a rope is wider than its heads");
+    return slot;
+  }
+
+  static void pad(std::vector<float>& values, int n) {
+    if (values.empty()) return;
+    require(values.size() == size_t(n), "a vector does not fit its buffer");
+    values.resize(round_up(n, kStripRows));
+  }
+
+  const Program& program_;
+  bool rows_dropped_ = false;
+};
+
+}  // namespace
+
+Program checked_and_padded(Program program) {
+  for (const int width : program.buffer_widths) require(width > 0, "a buffer is empty");
+  require(size_t(program.logits) < program.buffer_widths.size(), "the logits are no buffer");
+  for (const KVSlot& slot : program.slots) {
+    require(slot.n_kv_heads > 0 && slot.head_size > 0 && slot.head_size <= kMaxHeadSize,
+            "a slot's shape is out of range");
+  }
+  Checker checker(program);
+  for (Operation& operation : program.operations) std::visit(checker, operation);
+  return program;
+}
+
+}  // namespace nybble

@@ -1,0 +1,89 @@
+// The core's form of a Plan. models/plan.py describes the operations.
+#pragma once
+
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "kernels/kernel_set.h"
+
+namespace nybble {
+
+// Buffers, slots and ropes are named by their index in the Program.
+
+struct Embed {
+  Matrix table;
+  int out;
+  bool by_position;
+};
+
+struct Norm {
+  int source;
+  int out;
+  bool subtract_mean;
+  std::vector<float> weight;
+  std::vector<float> bias;  // or empty
+  float epsilon;
+};
+
+struct Projection {
+  Matrix weight;
+  int out;
+  std::vector<float> bias = {};
+  Activation activation = Activation::kNone;
+  std::optional<Matrix> gate = {};
+  std::vector<float> gate_bias = {};
+  bool accumulate = false;
+};
+
+struct Linear {
+  int source;
+  std::vector<Projection> projections;
+  bool float_input;
+};
+
+struct StoreKV {
+  int key;
+  int value;
+  int slot;
+  std::optional<int> rope;
+};
+
+struct Attend {
+  int query;
+  int out;
+  int slot;
+  std::optional<int> rope;
+  int n_heads;
+  float scale;
+};
+
+struct KeepWanted {
+  std::vector<int> buffers;
+};
+
+using Operation = std::variant<Embed, Norm, Linear, StoreKV, Attend, KeepWanted>;
+
+struct Rope {
+  std::vector<float> frequencies;
+  bool adjacent;
+};
+
+struct KVSlot {
+  int n_kv_heads;
+  int head_size;
+};
+
+struct Program {
+  std::vector<int> buffer_widths;
+  int logits;
+  std::vector<KVSlot> slots;
+  KVType kv_type;
+  std::vector<Rope> ropes;
+  std::vector<Operation> operations;
+};
+
+// Throws std::invalid_argument unless all indices and shapes agree. Pads vectors for the kernels.
+Program checked_and_padded(Program program);
+
+}  // namespace nybble

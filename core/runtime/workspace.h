@@ -1,0 +1,93 @@
+// What the operations of a step share.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <vector>
+
+#include "runtime/kv_pages.h"
+#include "runtime/thread_pool.h"
+
+namespace nybble {
+
+// One token of a step.
+struct Row {
+  int token;
+  int position;
+  uint8_t* const* pages;  // its sequence's
+  bool wanted;            // for its logits
+};
+
+// Asks now and then, on the step's own thread, whether to give up.
+class StopCheck {
+ public:
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kInterval{50};
+
+  void start(const std::function<bool()>& should_stop) {
+    should_stop_ = &should_stop;
+    due_ = Clock::now() + kInterval;
+    stopped_.store(false, std::memory_order_relaxed);
+  }
+
+  void poll(Clock::time_point now) {
+    if (stopped() || now < due_) return;
+    stopped_.store((*should_stop_)(), std::memory_order_relaxed);
+    due_ = Clock::now() + kInterval;
+  }
+
+  bool stopped() const { return stopped_.load(std::memory_order_relaxed); }
+
+ private:
+  const std::function<bool()>* should_stop_ = nullptr;
+  Clock::time_point due_;
+  std::atomic<bool> stopped_ = false;
+};
+
+struct alignas(64) ThreadScratch {
+  StripSums sums;
+  StripSums gate_sums;
+  // The kernels' own scratch follows.
+  uint8_t* kernel_scratch() { return reinterpret_cast<uint8_t*>(this + 1); }
+};
+
+struct Workspace {
+  // Work of this many rows or fewer is too short to share out by row, or to interrupt.
+  static constexpr int kFewRows = 4;
+
+  const KernelSet& kernels;
+  ThreadPool& pool;
+  KVPages pages;
+  std::vector<Memory> scratch = {};  // a ThreadScratch for each thread
+  std::vector<Rows> buffers = {};
+  std::vector<Row> rows = {};
+  StopCheck stop = {};
+
+  int n_rows() const { return int(rows.size()); }
+  float* at(int buffer, int row) const {
+    return buffers[buffer].data + row * buffers[buffer].stride;
+  }
+
+  // Calls work(item, thread's scratch) for every item, unless the step is stopped.
+  template <class Work>
+  void for_each_item(int n_items, const Work& work) {
+    const bool is_long = n_rows() > kFewRows;
+    pool.run(n_items, [&](int item, int thread) {
+      if (is_long && thread == 0) stop.poll(StopCheck::Clock::now());
+      if (!stop.stopped()) work(item, *scratch[thread].as<ThreadScratch>());
+    });
+  }
+
+  // Calls work(row, thread's scratch) for every row.
+  template <class Work>
+  void for_each_row(const Work& work) {
+    for_each_item(divide_up(n_rows(), kFewRows), [&](int item, ThreadScratch& memory) {
+      const int end = std::min(n_rows(), (item + 1) * kFewRows);
+      for (int row = item * kFewRows; row < end; ++row) work(row, memory);
+    });
+  }
+};
+
+}  // namespace nybble

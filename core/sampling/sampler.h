@@ -1,0 +1,37 @@
+#pragma once
+
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "kernels/kernel_set.h"
+
+namespace nybble {
+
+struct SamplingOptions {
+  float temperature = 0;  // 0 is greedy
+  int64_t top_k = 0;      // 0 is off
+  float top_p = 1;
+  float min_p = 0;
+  float repeat_penalty = 1;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  std::vector<std::pair<int, float>> logit_bias = {};
+  uint64_t seed = 0;
+};
+
+// Logit bias, penalties, top-k, top-p, min-p, temperature and a draw that depends only on the seed
+// and the position. Penalties count the tokens in `recent`. Returns -1 if a logit is NaN or +inf,
+// or if every token is banned.
+int sample(const KernelSet& kernels, const SamplingOptions& options, std::span<const float> logits,
+           std::vector<int> recent, uint64_t position);
+
+struct LogProbabilities {
+  double chosen;
+  std::vector<std::pair<int, double>> top;  // likeliest first
+};
+
+LogProbabilities log_probabilities(const KernelSet& kernels, std::span<const float> logits,
+                                   int token, int n_top);
+
+}  // namespace nybble

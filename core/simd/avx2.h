@@ -1,0 +1,73 @@
+// AVX2 with FMA and F16C. With NYBBLE_AVX_VNNI, byte products use vpdpbusd.
+#pragma once
+
+#define NYBBLE_LANES 8
+#include "simd/types.h"
+#include "simd/x86_intrinsics.h"
+
+namespace nybble::NYBBLE_ISA {
+
+constexpr int kRegisters = 16;
+
+NYBBLE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+NYBBLE_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+NYBBLE_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+
+NYBBLE_INLINE Floats load_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+NYBBLE_INLINE void store_f16(void* to, Floats x) { store(to, _mm256_cvtps_ph(x, 0)); }
+NYBBLE_INLINE Words load_u16(const void* from) {
+  return (Words)_mm256_cvtepu16_epi32(load<__m128i>(from));
+}
+NYBBLE_INLINE Ints load_i8(const void* from) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+}
+NYBBLE_INLINE void store_i8(void* to, Ints x) {
+  const __m128i halves =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+  store<int64_t>(to, _mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)));
+}
+
+// Fixes the order of a sum. Left alone, compilers turn a chain of integer additions into a tree
+// and run out of registers.
+NYBBLE_INLINE Words pinned(__m256i x) {
+  asm("" : "+x"(x));
+  return (Words)x;
+}
+
+#ifdef NYBBLE_AVX_VNNI
+
+constexpr bool kDotInPairs = false;
+constexpr bool kDotTakesFullBytes = true;
+
+NYBBLE_INLINE Words dot_add(Words dot, Words codes, Words x) {
+#ifdef NYBBLE_EMULATE_X86
+  return (Words)simde_mm256_dpbusd_epi32((__m256i)dot, (__m256i)codes, (__m256i)x);
+#else
+  return pinned(_mm256_dpbusd_avx_epi32((__m256i)dot, (__m256i)codes, (__m256i)x));
+#endif
+}
+NYBBLE_INLINE Ints dot_total(Words dot) { return (Ints)dot; }
+
+#else
+
+constexpr bool kDotInPairs = true;
+constexpr bool kDotTakesFullBytes = false;
+
+NYBBLE_INLINE Words dot_add(Words dot, Words codes, Words x) {
+  return pinned(_mm256_add_epi16((__m256i)dot, _mm256_maddubs_epi16((__m256i)codes, (__m256i)x)));
+}
+NYBBLE_INLINE Ints dot_total(Words dot) {
+  return (Ints)_mm256_madd_epi16((__m256i)dot, _mm256_set1_epi16(1));
+}
+
+#endif
+
+// vpmaddubsw wants one unsigned side, so the weight's sign moves to the activation. A pair of
+// products is then at most 2 * 128 * 127 in size, which does not saturate.
+NYBBLE_INLINE Words dot_add_signed(Words total, Words weights, Words x) {
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights),
+                                             _mm256_sign_epi8((__m256i)x, (__m256i)weights));
+  return pinned(_mm256_add_epi32((__m256i)total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+}
+
+}  // namespace nybble::NYBBLE_ISA

@@ -1,0 +1,35 @@
+// AVX-512 F, BW and VNNI.
+#pragma once
+
+#define NYBBLE_LANES 16
+#include "simd/types.h"
+#include "simd/x86_intrinsics.h"
+
+namespace nybble::NYBBLE_ISA {
+
+constexpr int kRegisters = 32;
+constexpr bool kDotInPairs = false;
+constexpr bool kDotTakesFullBytes = true;
+
+NYBBLE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+NYBBLE_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+NYBBLE_INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+
+NYBBLE_INLINE Floats load_f16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+NYBBLE_INLINE void store_f16(void* to, Floats x) { store(to, _mm512_cvtps_ph(x, 0)); }
+NYBBLE_INLINE Words load_u16(const void* from) {
+  return (Words)_mm512_cvtepu16_epi32(load<__m256i>(from));
+}
+NYBBLE_INLINE Ints load_i8(const void* from) {
+  return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from));
+}
+NYBBLE_INLINE void store_i8(void* to, Ints x) { store(to, _mm512_cvtsepi32_epi8((__m512i)x)); }
+
+NYBBLE_INLINE Words dot_add(Words dot, Words codes, Words x) {
+  return (Words)_mm512_dpbusd_epi32((__m512i)dot, (__m512i)codes, (__m512i)x);
+}
+NYBBLE_INLINE Ints dot_total(Words dot) { return (Ints)dot; }
+
+Words dot_add_signed(Words total, Words weights, Words x);  // not needed with full bytes
+
+}  // namespace nybble::NYBBLE_ISA

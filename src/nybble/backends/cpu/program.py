@@ -1,0 +1,81 @@
+"""Translating a Plan into the core's Program, where everything is named by an index."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from nybble import _core
+from nybble.checkpoints.tensor import Tensor
+from nybble.models import plan as p
+
+Key = TypeVar("Key")
+
+
+def _index(indices: dict[Key, int], key: Key) -> int:
+    return indices.setdefault(key, len(indices))
+
+
+class _Translator:
+    def __init__(self, matrices: Mapping[Tensor, _core.Matrix], float_input: bool) -> None:
+        self.matrices = matrices
+        self.float_input = float_input
+        self.buffers: dict[p.Buffer, int] = {}
+        self.slots: dict[p.KVSlot, int] = {}
+        self.ropes: dict[p.Rope, int] = {}
+
+    def buffer(self, buffer: p.Buffer) -> int:
+        return _index(self.buffers, buffer)
+
+    def cache(self, op: p.StoreKV | p.Attend) -> tuple[int, int | None]:
+        return _index(self.slots, op.slot), None if op.rope is None else _index(self.ropes, op.rope)
+
+    def projection(self, projection: p.Projection) -> _core.Projection:
+        return _core.Projection(
+            self.matrices[projection.weight],
+            self.buffer(projection.out),
+            projection.bias,
+            _core.Activation[projection.activation or "none"],
+            None if projection.gate is None else self.matrices[projection.gate],
+            projection.gate_bias,
+            projection.accumulate,
+        )
+
+    def operation(self, op: p.Operation) -> _core.Operation:
+        buffer = self.buffer
+        match op:
+            case p.Embed():
+                return _core.Embed(self.matrices[op.table], buffer(op.out), op.index == "position")
+            case p.Norm():
+                centred = op.kind == "layer"
+                return _core.Norm(
+                    buffer(op.source), buffer(op.out), centred, op.weight, op.bias, op.epsilon
+                )
+            case p.Linear():
+                projections = [self.projection(projection) for projection in op.projections]
+                return _core.Linear(
+                    buffer(op.source), projections, op.float_input or self.float_input
+                )
+            case p.StoreKV():
+                return _core.StoreKV(buffer(op.key), buffer(op.value), *self.cache(op))
+            case p.Attend():
+                return _core.Attend(
+                    buffer(op.query), buffer(op.out), *self.cache(op), op.n_heads, op.scale
+                )
+            case p.KeepWanted():
+                return _core.KeepWanted([buffer(kept) for kept in op.buffers])
+
+
+def translate(
+    plan: p.Plan, matrices: Mapping[Tensor, _core.Matrix], *, activations: str, kv: str
+) -> _core.Program:
+    translator = _Translator(matrices, float_input=activations == "float")
+    operations = [translator.operation(operation) for operation in plan.operations]
+    return _core.Program(
+        [buffer.width for buffer in translator.buffers],
+        translator.buffers[plan.logits],
+        [_core.KVSlot(slot.n_kv_heads, slot.head_size) for slot in translator.slots],
+        _core.KVType[kv],
+        [_core.Rope(rope.frequencies, rope.adjacent) for rope in translator.ropes],
+        operations,
+    )
