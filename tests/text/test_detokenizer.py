@@ -20,6 +20,14 @@ def test_characters_arrive_whole(small):
     assert [piece for piece in pieces if piece] == list(text)
 
 
+def test_an_unfinished_character_can_be_seen(small):
+    detokenizer, states = small.detokenizer([260]), []
+    for token in byte_tokens("aé".encode()):
+        detokenizer.push(token)
+        states.append(detokenizer.inside_character)
+    assert states == [False, True, False]
+
+
 def test_only_a_cut_character_is_replaced(small):
     assert "".join(stream(small, [260], byte_tokens("이 🐢".encode()[:-1]))) == "이 \ufffd"
 

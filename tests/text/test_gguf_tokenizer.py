@@ -45,8 +45,7 @@ def test_published_vectors(name, published):
 )
 def test_start_and_end_tokens(name, start, ends, published):
     assert published(name).encode("") == start
-    assert published(name).end_tokens - {2} == ends - {2}
-    assert ends <= published(name).end_tokens
+    assert published(name).end_tokens == ends
 
 
 def join_by_score(text, ids, scores):

@@ -20,6 +20,11 @@ class Detokenizer:
         self._drop_space = drop_space
         self._pending = b""  # the first bytes of an unfinished character
 
+    @property
+    def inside_character(self) -> bool:
+        """Whether bytes are held that `flush` would turn into U+FFFD."""
+        return bool(self._pending)
+
     def push(self, token: int) -> str:
         """Return the characters that `token` completes. Invalid bytes become U+FFFD."""
         data = self._pending + self._token_bytes(token)

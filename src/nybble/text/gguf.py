@@ -9,12 +9,14 @@ from nybble.errors import CheckpointError, UnsupportedError
 from nybble.reporting import say_once
 from nybble.text import spelling
 from nybble.text.gguf_vocabulary import Kind, Vocabulary, damaged
+from nybble.text.merges import merges_from_scores
 from nybble.text.split_rules import SPLIT_RULES, SplitRule
 from nybble.text.tokenizer import Tokenizer, library_errors
 
 if TYPE_CHECKING:
     import tokenizers
 
+_FIX = "Download or convert the model again."
 _NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
@@ -47,7 +49,7 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     for token in vocabulary.of_kind(Kind.UNUSED, Kind.UNDEFINED):
         pieces[token] = ""
     template = metadata.get("tokenizer.chat_template")
-    with library_errors(CheckpointError, "The GGUF vocabulary is invalid", "Convert it again."):
+    with library_errors(CheckpointError, "The GGUF vocabulary is invalid", _FIX):
         if rule:
             backend = _byte_level(vocabulary, rule)
         else:
@@ -101,19 +103,11 @@ def _byte_level(vocabulary: Vocabulary, rule: SplitRule) -> tokenizers.Tokenizer
     import tokenizers
     from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 
-    # Pairs point at the vocabulary's own strings, which saves 30 MB on Llama 3's 280,000 merges.
-    ids, tokens = vocabulary.ids, vocabulary.tokens
-    merges = []
-    for merge in vocabulary.strings("merges"):
-        left, _, right = merge.partition(" ")
-        try:
-            ids[left + right]
-            merges.append((tokens[ids[left]], tokens[ids[right]]))
-        except KeyError:
-            raise damaged("merges", f"has {merge[:80]!r}, which is not in the vocabulary") from None
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE(ids, merges, ignore_merges=rule.whole_words)
-    )
+    with library_errors(CheckpointError, "The GGUF file's tokenizer.ggml.merges is invalid", _FIX):
+        model = tokenizers.models.BPE(
+            vocabulary.ids, _listed_merges(vocabulary), ignore_merges=rule.whole_words
+        )
+    backend = tokenizers.Tokenizer(model)
     splits = [Split(tokenizers.Regex(pattern), "isolated") for pattern in rule.patterns]
     backend.pre_tokenizer = Sequence([*splits, ByteLevel(add_prefix_space=False, use_regex=False)])
     return backend
@@ -123,9 +117,9 @@ def _sentencepiece(vocabulary: Vocabulary, unknown: int | None) -> tokenizers.To
     import tokenizers
     from tokenizers.normalizers import Prepend, Replace, Sequence
 
-    model = tokenizers.models.BPE(
-        vocabulary.ids, _merges_from_scores(vocabulary), byte_fallback=True
-    )
+    joinable = vocabulary.of_kind(Kind.NORMAL, Kind.USER_DEFINED)
+    merges = merges_from_scores(vocabulary.tokens, vocabulary.numbers("scores", 0), joinable)
+    model = tokenizers.models.BPE(vocabulary.ids, merges, byte_fallback=True)
     if unknown is not None and vocabulary.tokens[unknown]:
         model.unk_token = vocabulary.tokens[unknown]
     backend = tokenizers.Tokenizer(model)
@@ -134,22 +128,18 @@ def _sentencepiece(vocabulary: Vocabulary, unknown: int | None) -> tokenizers.To
     return backend
 
 
-def _merges_from_scores(vocabulary: Vocabulary) -> list[tuple[str, str]]:
-    """SentencePiece joins the two neighbours that make the best piece; list those joins by rank.
-
-    Among equal scores it joins the leftmost pair, so a run of spaces grows from its left end.
-    Ranking the longer left part first has the same effect.
-    """
-    ids, tokens = vocabulary.ids, vocabulary.tokens
-    scores = vocabulary.numbers("scores", 0).tolist()
-    ranked = []
-    for token in vocabulary.of_kind(Kind.NORMAL, Kind.USER_DEFINED):
-        piece = tokens[token]
-        for cut in range(1, len(piece)):
-            if (left := piece[:cut]) in ids and (right := piece[cut:]) in ids:
-                ranked.append((-scores[token], -cut, left, right))
-    ranked.sort()
-    return [entry[2:] for entry in ranked]
+def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    lines = vocabulary.strings("merges")
+    # The library checks each merge, but panics at one that is longer than every token.
+    longest_merge, longest_token = (
+        max(map(len, map(str.encode, texts)), default=0) for texts in (lines, vocabulary.tokens)
+    )
+    if longest_merge > longest_token + len(" "):
+        raise damaged("merges", "has an entry that is longer than any token")
+    # Sharing the vocabulary's own strings saves 35 MB on Llama 3's 280,000 merges.
+    shared = {token: token for token in vocabulary.tokens}.get
+    halves = (line.partition(" ") for line in lines)
+    return [(shared(left, left), shared(right, right)) for left, _, right in halves]
 
 
 def _add_tokens(

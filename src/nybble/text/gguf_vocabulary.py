@@ -12,6 +12,7 @@ from nybble.errors import CheckpointError
 
 MAX_TOKENS = 1 << 21
 MAX_TOKEN_CHARACTERS = 1024
+MAX_CHARACTERS = 1 << 23  # in all tokens together
 
 _PREFIX = "tokenizer.ggml."
 _END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
@@ -54,6 +55,8 @@ class Vocabulary:
             raise damaged("tokens", f"has {len(self.tokens):,} entries, not 1 to {MAX_TOKENS:,}")
         if max(map(len, self.tokens)) > MAX_TOKEN_CHARACTERS:
             raise damaged("tokens", f"has an entry of over {MAX_TOKEN_CHARACTERS:,} characters")
+        if sum(map(len, self.tokens)) > MAX_CHARACTERS:
+            raise damaged("tokens", f"has over {MAX_CHARACTERS:,} characters in all")
         self.ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
         self.ids.pop("", None)
         self.kinds = self.numbers("token_type", Kind.NORMAL)  # [n_tokens]
