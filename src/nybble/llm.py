@@ -27,7 +27,15 @@ TokenIds = Sequence[int] | NDArray[np.integer[Any]]
 Prompt = str | TokenIds
 Messages = Sequence[Mapping[str, Any]]
 
-_LOAD_OPTIONS = ("quant", "activations", "kv", "threads", "context", "cache_budget", "chat_template")  # fmt: skip
+_LOAD_OPTIONS = (
+    "quant",
+    "activations",
+    "kv",
+    "threads",
+    "context",
+    "cache_budget",
+    "chat_template",
+)
 _SHORT_TEXT = 8192  # characters: few enough to tokenize without holding up an event loop
 
 

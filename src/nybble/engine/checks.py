@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Collection, Iterable, Mapping, Set
+from itertools import islice
 from numbers import Integral, Real
 
 import numpy as np
 
 from nybble.errors import InputError, OptionError
+
+MAX_ITEMS = 2**24
 
 
 def show(value: object) -> str:
@@ -64,12 +67,15 @@ def choice(name: str, value: object, allowed: Collection[str]) -> str:
 
 def ordered_items(value: object, expected: str) -> list[object]:
     """A new list of the items of a list, tuple, array or iterator. Text is not taken apart."""
-    refused = str | bytes | bytearray | memoryview | Mapping | Set
-    if isinstance(value, np.ndarray) and value.ndim:
+    refused = (str, bytes, bytearray, memoryview, Mapping, Set, np.ndarray)
+    if isinstance(value, np.ndarray) and value.ndim and value.size <= MAX_ITEMS:
         return list(value.tolist())
-    if isinstance(value, Iterable) and not isinstance(value, refused | np.ndarray):
-        return list(value)
-    raise InputError(f"Expected {expected}, but got {type(value).__name__}: {show(value)}.")
+    if not isinstance(value, Iterable) or isinstance(value, refused):
+        raise InputError(f"Expected {expected}, but got {type(value).__name__}: {show(value)}.")
+    items = list(islice(value, MAX_ITEMS + 1))
+    if len(items) > MAX_ITEMS:
+        raise InputError(f"Expected {expected}, but got over {MAX_ITEMS:,} items. Pass fewer.")
+    return items
 
 
 def token_ids(value: object, n_vocab: int, expected: str = "a list of token ids") -> list[int]:

@@ -18,6 +18,8 @@ from nybble.errors import ContextOverflowError, InputError, ResourceError, Templ
 from nybble.machine import format_bytes
 from nybble.text import ChatTemplate, Tokenizer
 
+_LARGE_TEXT = 500_000  # characters
+
 
 @dataclass(frozen=True)
 class Model:
@@ -36,6 +38,7 @@ class Model:
 
     def reply_to_prompt(self, prompt: object, options: Options, called_at: float) -> Reply:
         if isinstance(prompt, str):
+            self._refuse_huge(prompt)
             tokens = self.tokenizer.encode(prompt) if prompt else []
         else:
             tokens = token_ids(prompt, self.engine.n_vocab, "text or a list of token ids")
@@ -47,6 +50,8 @@ class Model:
                 f"{self.name} has no chat template. Use generate() for plain text, or load it "
                 "with chat_template= a name, a file or Jinja text."
             )
+        if isinstance(messages, list | tuple) and messages and isinstance(messages[-1], Mapping):
+            self._refuse_huge(messages[-1].get("content"))
         return self._reply(self.template.encode(messages), options, called_at)
 
     def scoring_request(self, tokens: object) -> Request:
@@ -71,6 +76,17 @@ class Model:
             )
         request = Request(tokens, options, context=self.context, end_tokens=self.end_tokens)
         return Reply(request, self.tokenizer, called_at)
+
+    def _refuse_huge(self, text: object) -> None:
+        """Judge a huge text by its start: all of it could take gigabytes to tokenize."""
+        n_characters = max(_LARGE_TEXT, 16 * self.context)
+        if isinstance(text, str) and len(text) > 2 * n_characters:
+            n_tokens = len(self.tokenizer.encode(text[:n_characters]))
+            if n_tokens > 2 * self.context:
+                raise ContextOverflowError(
+                    f"The prompt has more than {n_tokens} tokens, but the context holds "
+                    f"{self.context}. Shorten it, or load the model with a larger context."
+                )
 
     def _check_fit(self, n_tokens: int, n_spare: int) -> None:
         if not n_tokens:

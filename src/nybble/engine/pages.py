@@ -146,7 +146,7 @@ class PageCache:
         return pages, _ROOT, 0
 
     def _insert(self, request: Request, index: int) -> int:
-        """Put one page in the tree and return it, or return a page that holds its tokens already."""
+        """Put one page in the tree and return it, or return one that has its tokens already."""
         start = index * self._page_tokens
         key = tuple(request.tokens[start : min(start + self._page_tokens, request.n_computed)])
         parent = request.pages[index - 1] if index else _ROOT
