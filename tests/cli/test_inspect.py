@@ -8,7 +8,8 @@ from nybble import LLM
 
 def test_json_agrees_with_the_config_and_with_loading(nybble, tmp_path):
     scaling = {"rope_type": "linear", "factor": 2.0}
-    model = tiny_llama(tmp_path, dtype="bfloat16", rope_theta=500000, rope_scaling=scaling)
+    config = {"head_dim": 64, "rope_theta": 500000, "rope_scaling": scaling}
+    model = tiny_llama(tmp_path, dtype="bfloat16", **config)
     tensors = llama_tensors(json.loads((model / "config.json").read_text()), seed=0)
     n_parameters = sum(values.size for values in tensors.values())
     with LLM(model) as llm:
@@ -21,12 +22,12 @@ def test_json_agrees_with_the_config_and_with_loading(nybble, tmp_path):
         "ffn_width": 96,
         "heads": 4,
         "kv_heads": 2,
-        "head_size": 16,
+        "head_size": 64,
         "context": 512,
         "rope": {"kind": "linear", "theta": 500000},
         "chat_template": CHATML,
         "tensor_types": {"BF16": {"tensors": len(tensors), "bytes": 2 * n_parameters}},
-        "kv_bytes_per_token": 2 * 2 * 2 * 16 * 2,  # layers, K and V, heads, head size, float16
+        "kv_bytes_per_token": 2 * 2 * 2 * 64 * 2,  # layers, K and V, heads, head size, float16
         "quant": settings.quant,
         "isa": settings.isa,
         "threads": settings.threads,
