@@ -14,14 +14,13 @@ from numpy.typing import NDArray
 from nybble.engine import blocking
 from nybble.engine.blocking import Stream
 from nybble.engine.checks import flag, ordered_items, refuse_unknown, show, token_ids
-from nybble.engine.model import Model
-from nybble.engine.reply import Reply
 from nybble.engine.results import Completion
 from nybble.errors import ClosedError, InputError
-from nybble.loading import load
 
 if TYPE_CHECKING:
     from nybble.engine.asynchronous import AsyncStream
+    from nybble.engine.model import Model
+    from nybble.engine.reply import Reply
 
 TokenIds = Sequence[int] | NDArray[np.integer[Any]]
 Prompt = str | TokenIds
@@ -71,6 +70,8 @@ class LLM:
         cache_budget: bytes, or text such as "3.5GB", for KV pages and saved prefixes.
         chat_template: a name, a file or Jinja text, in place of the model's own.
         """
+        from nybble.loading import load  # its readers would double the time to import this class
+
         refuse_unknown(unknown, _LOAD_OPTIONS, "LLM()")
         self._model: Model | None
         self._model, self._settings = load(

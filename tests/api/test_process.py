@@ -48,7 +48,7 @@ def test_importing_and_generating_load_no_heavy_library(python, folder):
     """
     imported, used = (set(line.split()) for line in python(script, folder).splitlines())
     never = {"torch", "transformers", "huggingface_hub", "rich", "asyncio", "gguf"}
-    assert not imported & (never | {"tokenizers", "jinja2"})
+    assert not imported & (never | {"tokenizers", "jinja2", "nybble.checkpoints", "nybble.text"})
     assert not used & never
 
 
@@ -205,7 +205,7 @@ def test_peak_memory_follows_the_packed_weights_and_one_copy_of_the_logits(pytho
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 6}
     sizes |= {"vocab_size": 8192, "max_position_embeddings": 160_000}
     script = """
-        import tokenizers
+        import tokenizers, nybble.loading
         before = status("VmHWM")
         llm = LLM(sys.argv[1], quant="int4", threads=2)
         text()

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from time import perf_counter
+from typing import TYPE_CHECKING
 
-from nybble.engine.engine import Engine
-from nybble.engine.reply import Reply
 from nybble.engine.requests import Call, Request
 from nybble.engine.results import Completion, Piece
 from nybble.reporting import progress
+
+if TYPE_CHECKING:
+    from nybble.engine.engine import Engine
+    from nybble.engine.reply import Reply
 
 LONG_PROMPT_TOKENS = 256  # shorter ones report no progress
 

@@ -54,7 +54,7 @@ class Reply:
                 self.end("stop")
                 return True
         self._texts.append(text)
-        if self._n_held or self._detokenizer._pending:
+        if self._n_held or self._detokenizer.inside_character:
             self._delayed = True
         else:
             self.pieces.append(Piece(token, text))
