@@ -89,6 +89,8 @@ add_kernel_set(avx512 avx512 __AVX512VNNI__
                FLAGS ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl -mavx512vnni)
 if(NOT NYBBLE_EMULATE_X86)
   add_kernel_set(neon neon __ARM_FEATURE_DOTPROD FLAGS -march=armv8.2-a+dotprod)
+  add_kernel_set(i8mm neon __ARM_FEATURE_MATMUL_INT8 FLAGS -march=armv8.2-a+dotprod+i8mm
+                 DEFINES NYBBLE_I8MM)
 endif()
 
 if(NYBBLE_TESTS)

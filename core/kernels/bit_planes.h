@@ -17,7 +17,7 @@ static constexpr uint32_t in_each_byte(uint32_t mask) { return mask * 0x01010101
 // `lines` points at this vector's bytes of the first line.
 template <int kBits, class Vector>
 NYBBLE_INLINE Vector unpack_quad(const uint8_t* lines, int quad) {
-  const auto field = [lines](int line, int shift, uint32_t mask) __attribute__((always_inline)) {
+  const auto field = [lines](int line, int shift, uint32_t mask) NYBBLE_INLINE_METHOD {
     Vector words;
     __builtin_memcpy(&words, lines + line * kLineBytes, sizeof words);
     return words >> shift & in_each_byte(mask);
@@ -41,7 +41,7 @@ NYBBLE_INLINE Vector unpack_quad(const uint8_t* lines, int quad) {
 // The inverse: line `line` of the given quads.
 template <int kBits, class Vector>
 NYBBLE_INLINE Vector pack_line(const Vector* quads, int line) {
-  const auto field = [quads](int quad, int shift, uint32_t mask) __attribute__((always_inline)) {
+  const auto field = [quads](int quad, int shift, uint32_t mask) NYBBLE_INLINE_METHOD {
     return (quads[quad] & in_each_byte(mask)) << shift;
   };
   if constexpr (kBits == 4) {

@@ -20,27 +20,21 @@ struct Rows {
 
 constexpr int kMaxTokens = 256;  // in one step
 constexpr int kSpareTokens = 8;  // a tile of tokens may run this far past the last one
-constexpr int kChunkGroups = 16;
 
-// 32 activations of one token, rounded to -127..127 for the matrices of one layout.
-struct alignas(16) InputGroup {
-  int8_t codes[kGroupSize];
-  uint32_t dot_start[2];  // for each part, -zero * (sum of its codes) in the dot product's form
-  float scale;
-  float sum;  // of the rounded activations
-};
-
-// A matrix product's input: float rows and, unless it is null, their rounded form. That is laid
-// out [chunk][token][kChunkGroups], the order in which a product reads it.
+// A matrix product's input: float rows and, unless it is null, their rounded form, whose layout is
+// the kernel set's own.
 struct Input {
   Rows rows;
-  InputGroup* groups;
+  uint8_t* rounded;
   int n_tokens;
 };
 
-static constexpr size_t count_input_groups(int n_in, int n_tokens) {
-  return (size_t(divide_up(n_in, kChunkGroups * kGroupSize)) * n_tokens + kSpareTokens) *
-         kChunkGroups;
+constexpr int kMostChunkGroups = 16;
+constexpr size_t kMostRoundedGroupBytes = 72;
+
+static constexpr size_t rounded_input_bytes(int n_in) {
+  const size_t n_groups = round_up(divide_up(n_in, kGroupSize), kMostChunkGroups);
+  return (n_groups * kMaxTokens + kSpareTokens * kMostChunkGroups) * kMostRoundedGroupBytes;
 }
 
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu };

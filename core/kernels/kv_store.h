@@ -50,12 +50,9 @@ static float narrow(const float* x, int n, F16* out) {
 }
 
 static float narrow(const float* x, int n, int8_t* out) {
-  Ints sizes = {};
-  for (int i = 0; i < n; i += kLanes) sizes = kLarger(sizes, load<Ints>(x + i) & 0x7fffffff);
-  const float largest = __builtin_bit_cast(float, max_lane(sizes));
-  const float inverse = largest > 1e-30f ? 127 / largest : 0;
+  const float largest = largest_size(x, n), inverse = int8_steps_per_unit(largest);
   for (int i = 0; i < n; i += kLanes)
-    store_i8(out + i, round_to_ints(load<Floats>(x + i) * inverse));
+    store_i8(out + i, round_to_int8(load<Floats>(x + i) * inverse));
   return largest / 127;
 }
 

@@ -9,21 +9,12 @@
 
 namespace nybble::NYBBLE_ISA {
 
-// Tile shapes, which fill the registers. Up to kFewTokens, tiles read the panels themselves. More
-// tokens than that repay unpacking each chunk of a strip once.
 constexpr int kDirectTokens = kLanes == 16 ? 8 : kRegisters == 16 && kLanes == 4 ? 2 : 4;
-constexpr int kFewTokens = kLanes == 16 ? 16 : 8;
-constexpr int kUnpackedVectors = kRegisters == 32 && kLanes == 4 ? 4 : 2;
-constexpr int kUnpackedTokens = kLanes == 16 || (kLanes == 8 && !kDotInPairs) ? 6 : 4;
-static_assert(kUnpackedTokens <= kSpareTokens);
 
-// Adds a chunk's groups to out[token][vectors], or starts it. Tokens are kChunkGroups apart in `x`.
-template <class Block, int kVectors, int kTokens>
-NYBBLE_NOINLINE void integer_tile(const uint8_t* weights, int n_groups, const InputGroup* x,
-                                  bool accumulate, float* out) {
-  constexpr LayoutTraits kTraits = Block::kTraits;
-  constexpr bool kUnsigned = takes_unsigned_dot(kTraits);
-  constexpr int kPartQuads = kQuadsPerGroup / kTraits.n_parts;
+// Adds a chunk's groups to out[token][vectors], or starts it.
+template <class Block, class Form, int kVectors, int kTokens>
+NYBBLE_NOINLINE void integer_tile(const uint8_t* weights, int n_groups,
+                                  const typename Form::Group* x, bool accumulate, float* out) {
   Floats sums[kTokens][kVectors];
   NYBBLE_UNROLL
   for (int t = 0; t < kTokens; ++t) {
@@ -32,48 +23,23 @@ NYBBLE_NOINLINE void integer_tile(const uint8_t* weights, int n_groups, const In
       sums[t][v] = accumulate ? load<Floats>(out + t * kStripRows + v * kLanes) : Floats{};
     }
   }
-  for (const InputGroup* end = x + n_groups; x < end; weights += Block::kBytes) {
+  for (const auto* end = x + n_groups; x < end; weights += Block::kBytes) {
     const Block block(weights);
-    _Pragma("GCC unroll 1") for (int group = 0; group < Block::kGroups; ++group, ++x) {
+    NYBBLE_KEEP_LOOP
+    for (int group = 0; group < Block::kGroups; ++group, ++x) {
       block.prefetch_ahead(group);
       NYBBLE_UNROLL
-      for (int part = 0; part < kTraits.n_parts; ++part) {
-        Words dots[kTokens][kVectors];
+      for (int part = 0; part < Block::kTraits.n_parts; ++part) {
+        Ints dots[kTokens][kVectors];
+        Form::dot(block, group, part, x, dots);
         NYBBLE_UNROLL
         for (int t = 0; t < kTokens; ++t) {
-          const uint32_t start =
-              kUnsigned && kTraits.zero ? x[t * kChunkGroups].dot_start[part] : 0;
-          NYBBLE_UNROLL
-          for (int v = 0; v < kVectors; ++v) dots[t][v] = splat_word(start);
-        }
-        NYBBLE_UNROLL
-        for (int quad = part * kPartQuads; quad < (part + 1) * kPartQuads; ++quad) {
-          Words codes[kVectors];
+          const auto& input = x[t * Form::kChunk];
           NYBBLE_UNROLL
           for (int v = 0; v < kVectors; ++v) {
-            codes[v] = block.codes(group, quad, v) ^ (kUnsigned ? 0 : in_each_byte(0x80));
-          }
-          NYBBLE_UNROLL
-          for (int t = 0; t < kTokens; ++t) {
-            const Words inputs = splat_word(load<uint32_t>(x[t * kChunkGroups].codes + 4 * quad));
-            NYBBLE_UNROLL
-            for (int v = 0; v < kVectors; ++v) {
-              if constexpr (kUnsigned) {
-                dots[t][v] = dot_add(dots[t][v], codes[v], inputs);
-              } else {
-                dots[t][v] = dot_add_signed(dots[t][v], codes[v], inputs);
-              }
-            }
-          }
-        }
-        NYBBLE_UNROLL
-        for (int t = 0; t < kTokens; ++t) {
-          const InputGroup& input = x[t * kChunkGroups];
-          NYBBLE_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
-            const Floats dot = to_floats(kUnsigned ? dot_total(dots[t][v]) : (Ints)dots[t][v]);
-            sums[t][v] = fma(dot, block.scale(group, part, v) * input.scale, sums[t][v]);
-            if constexpr (kTraits.has_offsets) {
+            const Floats scale = block.scale(group, part, v) * input.scale;
+            sums[t][v] = fma(to_floats(dots[t][v]), scale, sums[t][v]);
+            if constexpr (Block::kTraits.has_offsets) {
               sums[t][v] = fma(block.offset(group, v), splat(input.sum), sums[t][v]);
             }
           }
@@ -92,15 +58,16 @@ NYBBLE_NOINLINE void integer_tile(const uint8_t* weights, int n_groups, const In
 template <Layout kLayout>
 void multiply_few(const Matrix& matrix, int strip, const Input& input, int first_token,
                   int n_tokens, StripSums sums) {
+  using Form = ByteForm<kLayout>;
   for (int panel = 0; panel < 2; ++panel) {
-    for (int group = 0; group < matrix.n_groups; group += kChunkGroups) {
+    for (int group = 0; group < matrix.n_groups; group += Form::kChunk) {
       const uint8_t* weights = find_block<kLayout>(matrix, strip, panel, group);
-      const int n_groups = min(kChunkGroups, matrix.n_groups - group);
+      const int n_groups = min(Form::kChunk, matrix.n_groups - group);
       for (int t = 0; t < n_tokens;) {
         const int n_tile = n_tokens - t <= kDirectTokens ? n_tokens - t : kDirectTokens;
         with_count<kDirectTokens>(n_tile, [&]<int kTokens>() {
-          integer_tile<PackedBlock<kLayout>, kPanelVectors, kTokens>(
-              weights, n_groups, find_chunk(input, group, first_token + t), group > 0,
+          integer_tile<PackedBlock<kLayout>, Form, kPanelVectors, kTokens>(
+              weights, n_groups, find_chunk<Form>(input, group, first_token + t), group > 0,
               sums[t] + panel * kPanelRows);
         });
         t += n_tile;
@@ -113,13 +80,16 @@ void multiply_few(const Matrix& matrix, int strip, const Input& input, int first
 template <Layout kLayout>
 void multiply_many(const Matrix& matrix, int strip, const Input& input, int first_token,
                    int n_tokens, StripSums sums, uint8_t* scratch) {
-  for (int group = 0; group < matrix.n_groups; group += kChunkGroups) {
-    const int n_groups = min(kChunkGroups, matrix.n_groups - group);
-    unpack<kLayout>(matrix, strip, group, n_groups, scratch);
-    for (int t = 0; t < n_tokens; t += kUnpackedTokens) {
-      for (int v = 0; v < kStripVectors; v += kUnpackedVectors) {
-        integer_tile<UnpackedBlock<kLayout>, kUnpackedVectors, kUnpackedTokens>(
-            scratch + v * kVectorBytes, n_groups, find_chunk(input, group, first_token + t),
+  using Form = ManyTokenForm<kLayout>;
+  using Block = UnpackedBlock<kLayout, Form>;
+  static_assert(Form::kTokens <= kSpareTokens);
+  for (int group = 0; group < matrix.n_groups; group += Form::kChunk) {
+    const int n_groups = min(Form::kChunk, matrix.n_groups - group);
+    unpack<kLayout, Form>(matrix, strip, group, n_groups, scratch);
+    for (int t = 0; t < n_tokens; t += Form::kTokens) {
+      for (int v = 0; v < kStripVectors; v += Form::kVectors) {
+        integer_tile<Block, Form, Form::kVectors, Form::kTokens>(
+            scratch + v * kVectorBytes, n_groups, find_chunk<Form>(input, group, first_token + t),
             group > 0, sums[t] + v * kLanes);
       }
     }
@@ -158,12 +128,12 @@ static void multiply_unrounded(const Matrix& matrix, int strip, const Rows& rows
 
 static void multiply(const Matrix& matrix, int strip, const Input& input, int first_token,
                      int n_tokens, StripSums sums, uint8_t* scratch) {
-  if (input.groups == nullptr) {
+  if (input.rounded == nullptr) {
     return multiply_unrounded(matrix, strip, input.rows, first_token, n_tokens, sums,
                               reinterpret_cast<float*>(scratch));
   }
   with_quantized_layout(matrix.layout, [&]<Layout kLayout>() {
-    if (n_tokens <= kFewTokens) {
+    if (input.n_tokens <= kFewTokens) {
       multiply_few<kLayout>(matrix, strip, input, first_token, n_tokens, sums);
     } else {
       multiply_many<kLayout>(matrix, strip, input, first_token, n_tokens, sums, scratch);

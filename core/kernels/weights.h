@@ -18,13 +18,13 @@ class PackedBlock {
   static constexpr int kGroups = groups_per_block(kTraits);
   static constexpr int kBytes = block_bytes(kTraits);
 
-  __attribute__((always_inline)) explicit PackedBlock(const uint8_t* block)
+  NYBBLE_INLINE_METHOD explicit PackedBlock(const uint8_t* block)
       : codes_(block + header_bytes(kTraits)) {
     NYBBLE_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) read_header(block, v);
   }
 
-  __attribute__((always_inline)) Words codes(int group, int quad, int v) const {
+  NYBBLE_INLINE_METHOD Words codes(int group, int quad, int v) const {
     const uint8_t* lines = codes_ + group * kTraits.bits * kLineBytes;
     return unpack_quad<kTraits.bits, Words>(lines + v * kVectorBytes, quad);
   }
@@ -34,7 +34,7 @@ class PackedBlock {
   Floats offset(int group, int v) const { return factors_[kGroups + group][v]; }
 
   // Asks for one group's share of the bytes that lie kPrefetchBytes on.
-  __attribute__((always_inline)) void prefetch_ahead(int group) const {
+  NYBBLE_INLINE_METHOD void prefetch_ahead(int group) const {
     constexpr int kShare = kBytes / kGroups;
     NYBBLE_UNROLL
     for (int byte = 0; byte < kShare; byte += kLineBytes) {
@@ -43,7 +43,7 @@ class PackedBlock {
   }
 
  private:
-  __attribute__((always_inline)) void read_header(const uint8_t* block, int v) {
+  NYBBLE_INLINE_METHOD void read_header(const uint8_t* block, int v) {
     const Floats scale = load_f16(block + 2 * v * kLanes);
     if constexpr (!kTraits.nested) {
       factors_[0][v] = scale;
@@ -70,13 +70,13 @@ class PackedBlock {
   Floats factors_[kTraits.nested ? 2 * kGroups : 1][kPanelVectors];  // scales, then any offsets
 };
 
-// One group of a whole strip: rows of 32 words, for each quad, each part's scale and the offset.
-template <Layout kLayout>
+// One group of a whole strip, as rows of 32 words: the Form's codes, each part's scale, the offset.
+template <Layout kLayout, class Form>
 class UnpackedBlock {
  public:
   static constexpr LayoutTraits kTraits = traits_of(kLayout);
   static constexpr int kGroups = 1;
-  static constexpr int kScaleRow = kQuadsPerGroup;
+  static constexpr int kScaleRow = Form::kCodeRows;
   static constexpr int kOffsetRow = kScaleRow + kTraits.n_parts;
   static constexpr int kRowBytes = 4 * kStripRows;
   static constexpr int kBytes = (kOffsetRow + kTraits.has_offsets) * kRowBytes;
@@ -84,7 +84,7 @@ class UnpackedBlock {
   explicit UnpackedBlock(const uint8_t* block) : block_(block) {}
 
   static constexpr int place(int row, int v) { return row * kRowBytes + v * kVectorBytes; }
-  Words codes(int, int quad, int v) const { return load<Words>(block_ + place(quad, v)); }
+  Words codes(int, int row, int v) const { return load<Words>(block_ + place(row, v)); }
   Floats scale(int, int part, int v) const {
     return load<Floats>(block_ + place(kScaleRow + part, v));
   }
@@ -123,26 +123,30 @@ NYBBLE_INLINE void for_each_group(const Matrix& matrix, int strip, int first_gro
 }
 
 // Fills `out` with one UnpackedBlock for each group.
-template <Layout kLayout>
+template <Layout kLayout, class Form>
 void unpack(const Matrix& matrix, int strip, int first_group, int n_groups, uint8_t* out) {
-  using Target = UnpackedBlock<kLayout>;
-  static_assert(kChunkGroups * Target::kBytes <= kUnpackBytes);
-  for_each_group<kLayout>(
-      matrix, strip, first_group, n_groups,
-      [out](const auto& block, int group, int v, int out_group, int out_v) {
-        uint8_t* target = out + out_group * Target::kBytes;
-        NYBBLE_UNROLL
-        for (int quad = 0; quad < kQuadsPerGroup; ++quad) {
-          store(target + Target::place(quad, out_v), block.codes(group, quad, v));
-        }
-        for (int part = 0; part < Target::kTraits.n_parts; ++part) {
-          store(target + Target::place(Target::kScaleRow + part, out_v),
-                block.scale(group, part, v));
-        }
-        if constexpr (Target::kTraits.has_offsets) {
-          store(target + Target::place(Target::kOffsetRow, out_v), block.offset(group, v));
-        }
-      });
+  using Target = UnpackedBlock<kLayout, Form>;
+  static_assert(Form::kChunk * Target::kBytes <= kUnpackBytes);
+  for_each_group<kLayout>(matrix, strip, first_group, n_groups,
+                          [out](const auto& block, int group, int v, int out_group, int out_v) {
+                            uint8_t* target = out + out_group * Target::kBytes;
+                            Words quads[kQuadsPerGroup], rows[Form::kCodeRows];
+                            NYBBLE_UNROLL
+                            for (int quad = 0; quad < kQuadsPerGroup; ++quad)
+                              quads[quad] = block.codes(group, quad, v);
+                            Form::arrange(quads, rows);
+                            NYBBLE_UNROLL
+                            for (int row = 0; row < Form::kCodeRows; ++row)
+                              store(target + Target::place(row, out_v), rows[row]);
+                            for (int part = 0; part < Target::kTraits.n_parts; ++part) {
+                              store(target + Target::place(Target::kScaleRow + part, out_v),
+                                    block.scale(group, part, v));
+                            }
+                            if constexpr (Target::kTraits.has_offsets) {
+                              store(target + Target::place(Target::kOffsetRow, out_v),
+                                    block.offset(group, v));
+                            }
+                          });
 }
 
 // The most groups that `dequantize` takes at once: one nested block.

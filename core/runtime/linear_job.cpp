@@ -34,12 +34,12 @@ void LinearJob::round_source(const Linear& op, Workspace& workspace) {
   if (op.float_input) return;
   const Rows& source = workspace.buffers[op.source];
   const auto add = [&](const Matrix& matrix) {
-    if (traits_of(matrix.layout).is_float || input_for(matrix, source, 0).groups) return;
+    if (traits_of(matrix.layout).is_float || input_for(matrix, source, 0).rounded) return;
     if (storage_.size() == rounded_.size()) storage_.emplace_back();
     Memory& memory = storage_[rounded_.size()];
-    const size_t n_bytes = count_input_groups(source.width, kMaxTokens) * sizeof(InputGroup);
+    const size_t n_bytes = rounded_input_bytes(source.width);
     if (memory.n_bytes() < n_bytes) memory = Memory(n_bytes);
-    rounded_.push_back({matrix.layout, {source, memory.as<InputGroup>(), workspace.n_rows()}});
+    rounded_.push_back({matrix.layout, {source, memory.as(), workspace.n_rows()}});
   };
   for (const Projection& projection : op.projections) {
     add(projection.weight);
@@ -60,9 +60,8 @@ void LinearJob::run(const Linear& op, Workspace& workspace) {
   int n_strips = 0;
   for (const Projection& projection : op.projections) n_strips += count_strips(projection.weight);
   if (n_strips == 0) return;
-  const size_t group_bytes = rounded_.empty() ? kGroupSize * sizeof(float) : sizeof(InputGroup);
-  const int block = tokens_per_block(n_tokens, divide_up(source.width, kGroupSize) * group_bytes,
-                                     n_strips, workspace.pool.n_threads());
+  const size_t token_bytes = rounded_.empty() ? source.width * sizeof(float) : source.width * 3 / 2;
+  const int block = tokens_per_block(n_tokens, token_bytes, n_strips, workspace.pool.n_threads());
 
   const int n_items = divide_up(n_tokens, block) * n_strips;
   workspace.for_each_item(n_items, [&](int item, ThreadScratch& scratch) {

@@ -60,6 +60,12 @@ NYBBLE_INLINE Ints dot_total(Words dot) {
   return (Ints)_mm256_madd_epi16((__m256i)dot, _mm256_set1_epi16(1));
 }
 
+#define NYBBLE_HAS_SHORT_DOT
+// total + the dot product of each lane's two int16 values in a and in b
+NYBBLE_INLINE Words dot_add_shorts(Words total, Words a, Words b) {
+  return pinned(_mm256_add_epi32((__m256i)total, _mm256_madd_epi16((__m256i)a, (__m256i)b)));
+}
+
 #endif
 
 // vpmaddubsw wants one unsigned side, so the weight's sign moves to the activation. A pair of

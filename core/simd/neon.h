@@ -1,4 +1,4 @@
-// 64-bit Arm with the dot product extension.
+// 64-bit Arm with the dot product extension and, with NYBBLE_I8MM, int8 matrix products.
 #pragma once
 
 #include <arm_neon.h>

@@ -46,14 +46,6 @@ NYBBLE_INLINE void store_f16(void* to, Floats x) {
   store(to, __builtin_convertvector(half | ((Words)x >> 16 & 0x8000), FourShorts));
 }
 
-using Shorts = int16_t __attribute__((vector_size(16)));
-using WrappingShorts = uint16_t __attribute__((vector_size(16)));
-
-NYBBLE_INLINE WrappingShorts even_bytes(Words x) {
-  return (WrappingShorts)((Shorts)((WrappingShorts)x << 8) >> 8);
-}
-NYBBLE_INLINE WrappingShorts odd_bytes(Words x) { return (WrappingShorts)((Shorts)x >> 8); }
-
 NYBBLE_INLINE Words dot_add(Words dot, Words codes, Words x) {
   return (Words)((WrappingShorts)dot + even_bytes(codes) * even_bytes(x) +
                  odd_bytes(codes) * odd_bytes(x));

@@ -25,4 +25,13 @@ NYBBLE_INLINE void store(void* to, Value value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using WrappingShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+// Each int16 lane takes one of its two bytes, with its sign.
+NYBBLE_INLINE WrappingShorts even_bytes(Words x) {
+  return (WrappingShorts)((Shorts)((WrappingShorts)x << 8) >> 8);
+}
+NYBBLE_INLINE WrappingShorts odd_bytes(Words x) { return (WrappingShorts)((Shorts)x >> 8); }
+
 }  // namespace nybble::NYBBLE_ISA

@@ -24,6 +24,7 @@ constexpr int max(int a, int b) { return a > b ? a : b; }
 
 NYBBLE_INLINE Floats splat(float x) { return x - Floats{}; }
 NYBBLE_INLINE Words splat_word(uint32_t x) { return x + Words{}; }
+NYBBLE_INLINE Words load_splat(const void* from) { return splat_word(load<uint32_t>(from)); }
 NYBBLE_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 NYBBLE_INLINE Floats abs(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 
@@ -59,6 +60,20 @@ NYBBLE_INLINE float sum_lanes(Floats x) { return reduce<float>(x, kAdd); }
 NYBBLE_INLINE int32_t sum_lanes(Ints x) { return reduce<int32_t>(x, kAdd); }
 NYBBLE_INLINE float max_lane(Floats x) { return reduce<float>(x, kLarger); }
 NYBBLE_INLINE int32_t max_lane(Ints x) { return reduce<int32_t>(x, kLarger); }
+
+// Comparing bit patterns makes a NaN the largest, so that it reaches a scale and then the logits.
+NYBBLE_INLINE float largest_size(const float* x, int n) {
+  Ints sizes = {};
+  for (int i = 0; i < n; i += kLanes) sizes = kLarger(sizes, load<Ints>(x + i) & 0x7fffffff);
+  return __builtin_bit_cast(float, max_lane(sizes));
+}
+
+NYBBLE_INLINE float int8_steps_per_unit(float largest) {
+  return largest > 1e-30f ? 127 / largest : 0;
+}
+
+// For x within -127..127. A NaN gives some int8 too.
+NYBBLE_INLINE Ints round_to_int8(Floats x) { return (Ints)((Words)(x + kRounder) << 24) >> 24; }
 
 // 2^x within 3e-7 for x up to 64. Below -64 it is exactly 0, which keeps slow subnormals out of
 // later products and makes a masked attention score weigh nothing.

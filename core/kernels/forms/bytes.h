@@ -1,0 +1,111 @@
+// A Form is a way to get the exact integer dot products of a tile. It has:
+//
+//   Group, fill      one token's 32 rounded inputs, and how to write them
+//   kChunk           the groups handled at a time; a tile's tokens are this many Groups apart
+//   kCodeRows, arrange   what to make of a group's quads when a strip is unpacked
+//   kVectors, kTokens    the tile shape for an unpacked strip, which fills the registers
+//   dot              the products of one part of a group
+//
+// ByteForm multiplies bytes as they are. It is the one Form that can also read packed panels.
+#pragma once
+
+#include "kernels/bit_planes.h"
+#include "kernels/kernel_set.h"
+#include "simd/vector.h"
+
+namespace nybble::NYBBLE_ISA {
+
+constexpr int kGroupVectors = kGroupSize / kLanes;
+
+struct alignas(16) ByteGroup {
+  int8_t codes[kGroupSize];
+  uint32_t dot_start[2];  // for each part
+  float scale;
+  float sum;  // of the rounded inputs, for layouts with offsets
+};
+
+// The value that a dot product starts from, so that it ends as if `zero` had been taken off every
+// code. Paired int16 sums may wrap on the way: they end within range.
+NYBBLE_INLINE uint32_t dot_start(Ints codes, int zero) {
+  if constexpr (kDotInPairs) {
+    const int32_t both = sum_lanes((lane_indices() & 2) == 0 ? codes : codes * 65536);
+    const int32_t low = int16_t(both), high = (both - low) >> 16;
+    return uint16_t(-zero * low) | uint32_t(-zero * high) << 16;
+  } else {
+    return uint32_t(-zero * sum_lanes(codes));
+  }
+}
+
+template <Layout kLayout>
+struct ByteForm {
+  using Group = ByteGroup;
+  static constexpr LayoutTraits kTraits = traits_of(kLayout);
+  static constexpr bool kUnsigned = kTraits.bits < 8 || kDotTakesFullBytes;
+  static constexpr int kChunk = 16;
+  static constexpr int kCodeRows = kQuadsPerGroup;
+  static constexpr int kVectors = kRegisters == 32 && kLanes == 4 ? 4 : 2;
+  static constexpr int kTokens = kLanes >= 8 && !kDotInPairs ? 6 : 4;
+
+  NYBBLE_INLINE void fill(const Ints (&codes)[kGroupVectors], Group& out) {
+    Ints halves[2] = {};
+    NYBBLE_UNROLL
+    for (int v = 0; v < kGroupVectors; ++v) {
+      store_i8(out.codes + v * kLanes, codes[v]);
+      halves[2 * v / kGroupVectors] += codes[v];
+    }
+    if constexpr (kTraits.has_offsets) {
+      out.sum = out.scale * float(sum_lanes(halves[0] + halves[1]));
+    } else if constexpr (kTraits.n_parts == 2) {
+      out.dot_start[0] = dot_start(halves[0], kTraits.zero);
+      out.dot_start[1] = dot_start(halves[1], kTraits.zero);
+    } else if constexpr (kUnsigned) {
+      out.dot_start[0] = dot_start(halves[0] + halves[1], kTraits.zero);
+    }
+  }
+
+  NYBBLE_INLINE void arrange(const Words* quads, Words* rows) {
+    NYBBLE_UNROLL
+    for (int quad = 0; quad < kQuadsPerGroup; ++quad) rows[quad] = quads[quad];
+  }
+
+  template <class Block, int kT, int kV>
+  NYBBLE_INLINE void dot(const Block& block, int group, int part, const Group* x,
+                         Ints (&out)[kT][kV]) {
+    constexpr int kPartQuads = kQuadsPerGroup / kTraits.n_parts;
+    Words dots[kT][kV];
+    NYBBLE_UNROLL
+    for (int t = 0; t < kT; ++t) {
+      const uint32_t start = kUnsigned && kTraits.zero != 0 ? x[t * kChunk].dot_start[part] : 0;
+      NYBBLE_UNROLL
+      for (int v = 0; v < kV; ++v) dots[t][v] = splat_word(start);
+    }
+    NYBBLE_UNROLL
+    for (int i = 0; i < kPartQuads; ++i) {
+      const int quad = part * kPartQuads + i;
+      Words codes[kV];
+      NYBBLE_UNROLL
+      for (int v = 0; v < kV; ++v) {
+        codes[v] = block.codes(group, quad, v) ^ (kUnsigned ? 0 : in_each_byte(0x80));
+      }
+      NYBBLE_UNROLL
+      for (int t = 0; t < kT; ++t) {
+        const Words inputs = load_splat(x[t * kChunk].codes + 4 * quad);
+        NYBBLE_UNROLL
+        for (int v = 0; v < kV; ++v) {
+          if constexpr (kUnsigned) {
+            dots[t][v] = dot_add(dots[t][v], codes[v], inputs);
+          } else {
+            dots[t][v] = dot_add_signed(dots[t][v], codes[v], inputs);
+          }
+        }
+      }
+    }
+    NYBBLE_UNROLL
+    for (int t = 0; t < kT; ++t) {
+      NYBBLE_UNROLL
+      for (int v = 0; v < kV; ++v) out[t][v] = kUnsigned ? dot_total(dots[t][v]) : (Ints)dots[t][v];
+    }
+  }
+};
+
+}  // namespace nybble::NYBBLE_ISA

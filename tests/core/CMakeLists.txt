@@ -1,0 +1,3 @@
+file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
+add_executable(core_tests ${sources})
+target_link_libraries(core_tests PRIVATE nybble_core)

@@ -1,0 +1,163 @@
+#include "harness.h"
+
+namespace nybble::testing {
+namespace {
+
+enum Buffer { kQuery, kKey, kValue, kAttended, kLogits };
+
+// Token i has query, key and value i. The logits are attention's output.
+struct Attention {
+  Attention(const KernelSet& kernels, int n_tokens, int n_heads, KVSlot slot, KVType type,
+            std::optional<Rope> rope)
+      : n_heads(n_heads), slot(slot), rope(rope) {
+    Random random(n_tokens);
+    const int width = n_heads * slot.head_size, kv_width = slot.n_kv_heads * slot.head_size;
+    std::vector<Operation> operations;
+    for (const int buffer : {kQuery, kKey, kValue}) {
+      const int n = buffer == kQuery ? width : kv_width;
+      inputs.push_back(normal_values(random, n_tokens * n));
+      tables.push_back(Weights::from_floats(kernels, inputs.back(), n));
+      operations.push_back(Embed{tables.back().matrix(), buffer, false});
+    }
+    tables.push_back(Weights::identity(kernels, width));
+    const std::optional<int> rope_index = rope ? std::optional(0) : std::nullopt;
+    operations.insert(operations.end(),
+                      {StoreKV{kKey, kValue, 0, rope_index}, KeepWanted{{kQuery}},
+                       Attend{kQuery, kAttended, 0, rope_index, n_heads, scale()},
+                       Linear{kAttended, {{tables.back().matrix(), kLogits}}, true}});
+    program = make_program({width, kv_width, kv_width, width, width}, operations);
+    program.slots = {slot};
+    program.kv_type = type;
+    if (rope) program.ropes = {*rope};
+  }
+
+  float scale() const { return 2 / std::sqrt(float(slot.head_size)); }
+
+  std::vector<double> head(Buffer buffer, int position, int index) const {
+    const int per_token = buffer == kQuery ? n_heads : slot.n_kv_heads;
+    const float* from = &inputs[buffer][(position * per_token + index) * slot.head_size];
+    std::vector<double> x(from, from + slot.head_size);
+    const size_t n_pairs = rope && buffer != kValue ? rope->frequencies.size() : 0;
+    for (size_t i = 0; i < n_pairs; ++i) {
+      const size_t a = rope->adjacent ? 2 * i : i, b = rope->adjacent ? a + 1 : a + n_pairs;
+      const double angle = double(position) * rope->frequencies[i];
+      x[a] = from[a] * std::cos(angle) - from[b] * std::sin(angle);
+      x[b] = from[b] * std::cos(angle) + from[a] * std::sin(angle);
+    }
+    return x;
+  }
+
+  // The RMS error of a position's output, as a share of its RMS.
+  double error(const Values& logits, int position) const {
+    double squared_error = 0, squared_size = 0;
+    for (int h = 0; h < n_heads; ++h) {
+      const int kv_head = h / (n_heads / slot.n_kv_heads);
+      const std::vector<double> query = head(kQuery, position, h);
+      std::vector<double> sum(slot.head_size);
+      double total = 0;
+      for (int seen = 0; seen <= position; ++seen) {
+        const std::vector<double> key = head(kKey, seen, kv_head),
+                                  value = head(kValue, seen, kv_head);
+        double score = 0;
+        for (int i = 0; i < slot.head_size; ++i) score += query[i] * key[i];
+        const double weight = std::exp(score * scale());
+        total += weight;
+        for (int i = 0; i < slot.head_size; ++i) sum[i] += weight * value[i];
+      }
+      for (int i = 0; i < slot.head_size; ++i) {
+        const float got = logits[(position * n_heads + h) * slot.head_size + i];
+        squared_error += std::pow(got - sum[i] / total, 2);
+        squared_size += std::pow(sum[i] / total, 2);
+      }
+    }
+    return std::sqrt(squared_error / squared_size);
+  }
+
+  int n_heads;
+  KVSlot slot;
+  std::optional<Rope> rope;
+  std::vector<Values> inputs;
+  std::vector<Weights> tables;
+  Program program;
+};
+
+void check(const KernelSet& kernels, int n_tokens, int n_heads, KVSlot slot, KVType type,
+           std::optional<Rope> rope) {
+  const Attention attention(kernels, n_tokens, n_heads, slot, type, rope);
+  const std::vector<int> tokens = count_from(0, n_tokens);
+  const Values whole = run(attention.program, kernels, tokens);
+  // Storing rounds keys and values by about 2^-12 (float16) or 2^-7.5 (int8) of their size. Scores
+  // of size 2 double the keys' share, and a single position can be three times the average.
+  const double bound = 9 * (type == KVType::kInt8 ? 0.0055 : 0.00025);
+  for (const int position : {0, 1, 31, 32, 63, 64, 255, 256, 511, 512, n_tokens - 1}) {
+    if (position < n_tokens) CHECK(attention.error(whole, position) < bound);
+  }
+  CHECK(same_bits(run(attention.program, kernels, tokens, 1, 2), whole));
+  CHECK(same_bits(run(attention.program, kernels, tokens, 37, 3), whole));
+}
+
+TEST(attention_spans_pages_and_segments) {
+  check(kernels, 530, 2, {1, 8}, KVType::kFloat16, Rope{{1, 0.3f, 0.02f, 0.001f}, false});
+}
+
+TEST(attention_takes_odd_head_sizes_and_partial_rotation) {
+  check(kernels, 70, 6, {2, 38}, KVType::kFloat16, Rope{{1, 0.3f, 0.02f}, true});
+  check(kernels, 5, kMaxQueries + 3, {1, 2}, KVType::kFloat16, std::nullopt);
+}
+
+TEST(attention_over_an_int8_cache) {
+  check(kernels, 270, 1, {1, 40}, KVType::kInt8, Rope{{1, 0.3f, 0.02f}, false});
+}
+
+TEST(a_ragged_batch_keeps_each_sequences_bits) {
+  const Attention attention(kernels, 90, 4, {2, 16}, KVType::kFloat16, Rope{{1, 0.1f}, false});
+  const Values first = run(attention.program, kernels, count_from(0, 70));
+  const Values second = run(attention.program, kernels, count_from(70, 20));
+
+  ThreadPool pool(3);
+  Interpreter interpreter(attention.program, kernels, pool);
+  KVPages& pages = interpreter.pages();
+  const std::vector<int> table = {pages.allocate(), pages.allocate()};
+  const auto never = [] { return false; };
+  CHECK(interpreter.step(std::vector<Chunk>{{count_from(0, 69), 0, table, 0}}, {}, never));
+  const int copy = pages.allocate();
+  pages.copy(table[1], copy);
+  pages.free(table[1]);
+
+  Values logits(3 * 64), expected(second.end() - 2 * 64, second.end());
+  expected.insert(expected.end(), first.end() - 64, first.end());
+  const std::vector<Chunk> batch = {{count_from(70, 20), 0, {pages.allocate()}, 2},
+                                    {{69}, 69, {table[0], copy}, 1}};
+  CHECK(interpreter.step(batch, logits, never));
+  CHECK(same_bits(logits, expected));
+}
+
+TEST(malformed_steps_are_refused) {
+  const Attention attention(kernels, 4, 1, {1, 8}, KVType::kFloat16, std::nullopt);
+  ThreadPool pool(1);
+  Interpreter interpreter(attention.program, kernels, pool);
+  const int page = interpreter.pages().allocate();
+  Values logits(8);
+  const std::vector<Chunk> bad = {
+      {{4}, 0, {page}, 1},
+      {{-1}, 0, {page}, 1},
+      {{0}, 64, {page}, 1},
+      {{0}, -1, {page}, 1},
+      {{0}, 0, {page + 1}, 1},
+      {{0, 1}, 0, {page}, 2},
+      {{0}, 0, {page}, -1},
+      {{}, 0, {page}, 0},
+      {std::vector<int>(kMaxTokens + 1), 0, std::vector<int>(9, page), 0}};
+  for (const Chunk& chunk : bad) {
+    bool refused = false;
+    try {
+      interpreter.step({&chunk, 1}, logits, [] { return false; });
+    } catch (const std::invalid_argument&) {
+      refused = true;
+    }
+    CHECK(refused);
+  }
+}
+
+}  // namespace
+}  // namespace nybble::testing

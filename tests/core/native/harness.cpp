@@ -1,0 +1,137 @@
+#include "harness.h"
+
+#include <cstdio>
+#include <cstring>
+#include <numeric>
+
+#include "runtime/dispatch.h"
+
+namespace nybble::testing {
+namespace {
+
+std::vector<std::pair<const char*, Test>>& tests() {
+  static std::vector<std::pair<const char*, Test>> all;
+  return all;
+}
+
+}  // namespace
+
+bool add_test(const char* name, Test test) {
+  tests().emplace_back(name, test);
+  return true;
+}
+
+Values normal_values(Random& random, size_t n, float deviation) {
+  std::normal_distribution<float> normal(0, deviation);
+  Values values(n);
+  for (float& value : values) value = normal(random);
+  return values;
+}
+
+bool same_bits(const Values& a, const Values& b) {
+  return a.size() == b.size() && std::memcmp(a.data(), b.data(), a.size() * sizeof(float)) == 0;
+}
+
+std::vector<int> count_from(int first, int n) {
+  std::vector<int> numbers(n);
+  std::iota(numbers.begin(), numbers.end(), first);
+  return numbers;
+}
+
+Weights::Weights(const KernelSet& kernels, const EncodingInfo& encoding,
+                 std::span<const uint8_t> rows, Matrix shape)
+    : matrix_(shape), storage_(matrix_bytes(shape), 0xff) {
+  matrix_.data = storage_.data();
+  ThreadPool pool(2);
+  CHECK(repack(kernels, pool, encoding, rows, 0, matrix_));
+}
+
+Weights Weights::from_floats(const KernelSet& kernels, const Values& values, int n_in,
+                             Layout layout) {
+  return Weights(kernels, find_encoding("F32"),
+                 {reinterpret_cast<const uint8_t*>(values.data()), values.size() * sizeof(float)},
+                 shape_matrix(layout, int(values.size()) / n_in, n_in));
+}
+
+Weights Weights::identity(const KernelSet& kernels, int size) {
+  Values values(size * size);
+  for (int i = 0; i < size; ++i) values[i * size + i] = 1;
+  return from_floats(kernels, values, size);
+}
+
+Weights Weights::random(const KernelSet& kernels, Random& random, const EncodingInfo& encoding,
+                        int n_out, int n_in) {
+  std::vector<uint8_t> rows(size_t(n_out) * n_in / encoding.block_weights * encoding.block_bytes);
+  for (uint8_t& byte : rows) byte = uint8_t(random());
+  // Every float ends in a byte that holds its sign and the top of its exponent.
+  std::vector<int> top_bytes = {1};
+  if (encoding.encoding == Encoding::kQ4_K) top_bytes = {1, 3};
+  if (encoding.encoding == Encoding::kQ6_K || encoding.encoding == Encoding::kF32) {
+    top_bytes = {encoding.block_bytes - 1};
+  }
+  for (size_t block = 0; block < rows.size(); block += encoding.block_bytes) {
+    for (const int top : top_bytes) rows[block + top] = (rows[block + top] & 0x87) | 0x38;
+  }
+  return Weights(kernels, encoding, rows, shape_matrix(encoding.layout, n_out, n_in));
+}
+
+Values Weights::values() const {
+  Values values(size_t(matrix_.n_out) * matrix_.n_in);
+  std::vector<uint8_t> scratch(kUnpackBytes);
+  for (int row = 0; row < matrix_.n_out; ++row) {
+    find_kernels("portable")
+        .gather(matrix_, row, false, &values[row * matrix_.n_in], scratch.data());
+  }
+  return values;
+}
+
+Program make_program(std::vector<int> buffer_widths, std::vector<Operation> operations) {
+  const int logits = int(buffer_widths.size()) - 1;
+  return {std::move(buffer_widths), logits, {}, KVType::kFloat16, {}, std::move(operations)};
+}
+
+Values run(const Program& program, const KernelSet& kernels, const std::vector<int>& tokens,
+           int chunk_tokens, int n_threads) {
+  ThreadPool pool(n_threads);
+  Interpreter interpreter(program, kernels, pool);
+  const int n_tokens = int(tokens.size());
+  std::vector<int> pages(divide_up(n_tokens, kPageTokens));
+  for (auto page = pages.rbegin(); page != pages.rend(); ++page) {
+    *page = interpreter.pages().allocate();
+    // What an earlier sequence left in a page must not matter, even if it is NaN.
+    std::memset(interpreter.pages().data(*page), 0xff, interpreter.pages().page_bytes());
+  }
+  Values logits(size_t(n_tokens) * interpreter.n_vocab());
+  for (int start = 0; start < n_tokens; start += chunk_tokens) {
+    const int n = std::min(chunk_tokens, n_tokens - start);
+    const Chunk chunk{{tokens.begin() + start, tokens.begin() + start + n}, start, pages, n};
+    CHECK(interpreter.step({&chunk, 1}, std::span(logits).subspan(start * interpreter.n_vocab()),
+                           [] { return false; }));
+  }
+  return logits;
+}
+
+}  // namespace nybble::testing
+
+// The arguments name the kernel sets to test, which must exist. By default, all that do.
+int main(int argc, char** argv) {
+  using namespace nybble;
+  std::vector<const KernelSet*> sets;
+  for (int i = 1; i < argc; ++i) sets.push_back(&find_kernels(argv[i]));
+  if (sets.empty()) sets = available_kernels();
+  int n_passed = 0, n_failed = 0;
+  for (const KernelSet* kernels : sets) {
+    std::printf("kernel set %s\n", kernels->name);
+    for (const auto& [name, test] : testing::tests()) {
+      try {
+        test(*kernels);
+        ++n_passed;
+      } catch (const std::exception& error) {
+        std::printf("FAILED %s: %s\n", name, error.what());
+        ++n_failed;
+      }
+    }
+  }
+  std::printf("%d passed, %d failed\n", n_passed, n_failed);
+  return n_failed > 0;
+}
