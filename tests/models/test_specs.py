@@ -38,6 +38,26 @@ def test_gguf_and_safetensors_give_the_same_sizes(tmp_path):
         assert sizes(describe(open_checkpoint(model))) == (2, 64, 96, 4, 2, 24, 260, 512)
 
 
+@pytest.mark.parametrize(
+    "name", ["silu", "swish", "relu", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"]
+)
+def test_activation_names_mean_what_they_do_in_transformers(name):
+    # The two GELUs differ by under 5e-4, which a comparison of logits would not show.
+    import torch
+    from transformers.activations import ACT2FN
+
+    x = torch.linspace(-4, 4, 99, dtype=torch.float64)
+    functions = torch.nn.functional
+    results = {
+        "silu": functions.silu(x),
+        "relu": functions.relu(x),
+        "gelu": functions.gelu(x),
+        "gelu_tanh": functions.gelu(x, approximate="tanh"),
+    }
+    chosen = spec_of(LLAMA | {"hidden_act": name}).activation
+    assert (results[chosen] - ACT2FN[name](x)).abs().max() < 1e-9
+
+
 def test_only_learned_positions_limit_the_context():
     assert spec_of(GPT2 | {"n_positions": 77}).max_context == 77
     assert spec_of(LLAMA).max_context is None

@@ -118,7 +118,7 @@ def test_the_context_cannot_exceed_the_table_of_positions(tmp_path):
         LLM(tiny_gpt2(tmp_path, n_positions=64), context=65)
 
 
-@pytest.mark.parametrize(("quant", "tolerance"), [("none", 2e-3), ("int8", 0.08)])
+@pytest.mark.parametrize(("quant", "tolerance"), [("none", FLOAT_TOLERANCE), ("int8", INT8_TOLERANCE)])
 def test_a_checkpoint_that_transformers_wrote(quant, tolerance):
     folder = outside.shared("data", "checkpoints", "base")
     with np.load(folder / "expected.npz") as expected:
@@ -128,7 +128,8 @@ def test_a_checkpoint_that_transformers_wrote(quant, tolerance):
 
 def assert_gguf_matches_transformers(path, **config):
     expected = gguf_reference_logits(path, TOKENS, **config)
-    assert relative_error(logits(path, activations="float"), expected) < FLOAT_TOLERANCE
+    exact = logits(path, quant="none", activations="float")
+    assert relative_error(exact, expected) < FLOAT_TOLERANCE
     assert relative_error(logits(path), expected) < INT8_TOLERANCE
 
 
