@@ -118,7 +118,9 @@ def test_the_context_cannot_exceed_the_table_of_positions(tmp_path):
         LLM(tiny_gpt2(tmp_path, n_positions=64), context=65)
 
 
-@pytest.mark.parametrize(("quant", "tolerance"), [("none", FLOAT_TOLERANCE), ("int8", INT8_TOLERANCE)])
+@pytest.mark.parametrize(
+    ("quant", "tolerance"), [("none", FLOAT_TOLERANCE), ("int8", INT8_TOLERANCE)]
+)
 def test_a_checkpoint_that_transformers_wrote(quant, tolerance):
     folder = outside.shared("data", "checkpoints", "base")
     with np.load(folder / "expected.npz") as expected:
