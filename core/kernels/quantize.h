@@ -23,7 +23,7 @@ NYBBLE_INLINE Floats nearest_level(Floats weight, Floats inverse, float zero) {
 // candidate puts it a little short of that end or past it; the least squared error wins.
 static Floats search_scale(const Floats* weights, Floats extreme, float zero) {
   const float spacing = zero == 8 ? 0.2f : 0.5f;
-  const float first = zero == 8 ? zero + 1.0f : zero + 0.4f;
+  const float first = zero == 8 ? zero + 1.0f : zero + 0.5f;
   Floats best_scale = {}, best_error = splat(kInfinity);
   for (int candidate = 0; candidate < kScaleCandidates; ++candidate) {
     const Floats scale = nearest_f16(extreme / (spacing * float(candidate) - first));

@@ -6,6 +6,22 @@
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
 #include <simde/x86/fma.h>
+
+// Four conversions that SIMDe 0.7 has only at half the width.
+#ifndef _mm512_cvtph_ps
+template <class Out, class OutHalf, class InHalf, class In>
+static Out by_halves(In in, OutHalf (*convert)(InHalf)) {
+  InHalf from[2] = {};
+  __builtin_memcpy(&from[0], &in, sizeof in / 2);
+  __builtin_memcpy(&from[1], reinterpret_cast<char*>(&in) + sizeof in / 2, sizeof in / 2);
+  const OutHalf to[2] = {convert(from[0]), convert(from[1])};
+  return __builtin_bit_cast(Out, to);
+}
+#define _mm512_cvtph_ps(x) by_halves<__m512>(x, simde_mm256_cvtph_ps)
+#define _mm512_cvtps_ph(x, mode) by_halves<__m256i>(x, +[](__m256 h) { return _mm256_cvtps_ph(h, mode); })
+#define _mm512_cvtepu16_epi32(x) by_halves<__m512i>(x, simde_mm256_cvtepu16_epi32)
+#define _mm512_cvtepi8_epi32(x) by_halves<__m512i>(x, simde_mm256_cvtepi8_epi32)
+#endif
 #else
 #include <immintrin.h>
 #endif

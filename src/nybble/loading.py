@@ -21,8 +21,9 @@ from nybble.machine import (
     parse_bytes,
     usable_cpus,
 )
-from nybble.models import build_plan, count_parameters, describe
-from nybble.models.plan import Embed, Plan
+from nybble.models import build_plan, count_parameters, describe, describe_config
+from nybble.models.plan import Plan
+from nybble.models.spec import Spec
 from nybble.reporting import say_once
 from nybble.text import Tokenizer, choose_template, tokenizer_from_folder, tokenizer_from_gguf
 
@@ -74,12 +75,12 @@ def load(
         )
     choose_isa()
 
-    with open_checkpoint(model) as checkpoint:
+    with open_checkpoint(model, check_config=describe_config) as checkpoint:
         spec = describe(checkpoint)
         plan = build_plan(spec, checkpoint)
-        chosen_quant = resolve_quant(quant, checkpoint, count_parameters(plan))
-        context = _choose_context(asked_context, spec.context, plan, checkpoint.name)
-        tokenizer = _read_tokenizer(checkpoint)
+        chosen_quant = resolve_quant(quant, checkpoint, count_parameters(plan), activations)
+        context = _choose_context(asked_context, spec, checkpoint.name)
+        tokenizer = read_tokenizer(checkpoint)
         template = choose_template(chat_template, tokenizer)
         if quant == "auto" and chosen_quant != "none":
             say_once(
@@ -115,7 +116,9 @@ def load(
     )
 
 
-def resolve_quant(quant: str, checkpoint: Checkpoint, n_parameters: int) -> str:
+def resolve_quant(
+    quant: str, checkpoint: Checkpoint, n_parameters: int, activations: str = "int8"
+) -> str:
     """What happens to the float matrices: "none", "int8" or "int4". Says nothing."""
     quant = choice("quant", quant, QUANTS)
     if checkpoint.is_quantized:
@@ -125,6 +128,8 @@ def resolve_quant(quant: str, checkpoint: Checkpoint, n_parameters: int) -> str:
                 "would lose quality. Leave quant out, or load the float checkpoint."
             )
         return "none"
+    if quant == "auto" and activations == "float" and checkpoint.format == "gguf":
+        return "none"  # exact activations on any GGUF file give that file's exact logits
     if quant == "auto":
         return "int8" if n_parameters < _INT4_FROM_PARAMETERS else "int4"
     return quant
@@ -142,11 +147,12 @@ def _choose_threads(threads: object) -> ThreadChoice:
     return ThreadChoice(count, "the threads option")
 
 
-def _choose_context(asked: int | None, trained: int, plan: Plan, name: str) -> int:
+def _choose_context(asked: int | None, spec: Spec, name: str) -> int:
+    trained = spec.context
     if asked is None:
         return min(trained, MAX_CONTEXT)
     if asked > trained:
-        if any(isinstance(op, Embed) and op.index == "position" for op in plan.operations):
+        if spec.max_context is not None:
             raise OptionError(
                 f"context is {asked}, but {name} has learned only {trained} positions. "
                 f"Use {trained} or less."
@@ -158,7 +164,7 @@ def _choose_context(asked: int | None, trained: int, plan: Plan, name: str) -> i
     return asked
 
 
-def _read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     if checkpoint.format == "gguf":
         return tokenizer_from_gguf(checkpoint.config)
     return tokenizer_from_folder(checkpoint.path)

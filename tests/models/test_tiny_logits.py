@@ -130,7 +130,7 @@ def test_a_checkpoint_that_transformers_wrote(quant, tolerance):
 
 def assert_gguf_matches_transformers(path, **config):
     expected = gguf_reference_logits(path, TOKENS, **config)
-    exact = logits(path, quant="none", activations="float")
+    exact = logits(path, activations="float")
     assert relative_error(exact, expected) < FLOAT_TOLERANCE
     assert relative_error(logits(path), expected) < INT8_TOLERANCE
 

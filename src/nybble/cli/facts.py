@@ -8,7 +8,7 @@ from typing import Any
 from nybble.backends.cpu import available_isas, choose_isa, kv_bytes_per_token, packed_bytes
 from nybble.checkpoints import open_checkpoint
 from nybble.checkpoints.tensor import Tensor
-from nybble.loading import _read_tokenizer, resolve_quant
+from nybble.loading import read_tokenizer, resolve_quant
 from nybble.machine import available_memory, default_threads
 from nybble.models import build_plan, count_parameters, describe, describe_config
 
@@ -21,7 +21,7 @@ def gather_facts(model: str, quant: str) -> dict[str, Any]:
         plan = build_plan(spec, checkpoint)
         n_parameters = count_parameters(plan)
         quant = resolve_quant(quant, checkpoint, n_parameters)
-        tokenizer = _read_tokenizer(checkpoint)
+        tokenizer = read_tokenizer(checkpoint)
         return {
             "name": checkpoint.name,
             "path": str(checkpoint.path),

@@ -42,7 +42,7 @@ class Model:
             tokens = self.tokenizer.encode(prompt) if prompt else []
         else:
             tokens = token_ids(prompt, self.engine.n_vocab, "text or a list of token ids")
-        return self._reply(tokens, options, called_at)
+        return self._reply(tokens, options, called_at, is_chat=False)
 
     def reply_to_chat(self, messages: Any, options: Options, called_at: float) -> Reply:
         if self.template is None:
@@ -52,7 +52,7 @@ class Model:
             )
         if isinstance(messages, list | tuple) and messages and isinstance(messages[-1], Mapping):
             self._refuse_huge(messages[-1].get("content"))
-        return self._reply(self.template.encode(messages), options, called_at)
+        return self._reply(self.template.encode(messages), options, called_at, is_chat=True)
 
     def scoring_request(self, tokens: object) -> Request:
         ids = token_ids(tokens, self.engine.n_vocab)
@@ -67,7 +67,9 @@ class Model:
             ) from None
         return Request(ids, Options(), context=self.context, scores=scores)
 
-    def _reply(self, tokens: list[int], options: Options, called_at: float) -> Reply:
+    def _reply(
+        self, tokens: list[int], options: Options, called_at: float, *, is_chat: bool
+    ) -> Reply:
         self._check_fit(len(tokens), n_spare=1)
         if max(tokens) >= self.engine.n_vocab:
             raise InputError(
@@ -75,7 +77,7 @@ class Model:
                 f"{self.engine.n_vocab:,} tokens. Remove {self.tokenizer.decode([max(tokens)])!r}."
             )
         request = Request(tokens, options, context=self.context, end_tokens=self.end_tokens)
-        return Reply(request, self.tokenizer, called_at)
+        return Reply(request, self.tokenizer, called_at, is_chat=is_chat)
 
     def _refuse_huge(self, text: object) -> None:
         """Judge a huge text by its start: all of it could take gigabytes to tokenize."""

@@ -15,12 +15,15 @@ from nybble.text import StopStrings, Tokenizer
 class Reply:
     """Not thread-safe."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer, called_at: float) -> None:
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer, called_at: float, *, is_chat: bool
+    ) -> None:
         self.request = request
         self.finish: FinishReason | None = None
         self.pieces: list[Piece] = []  # finished ones that nobody has taken yet
         self.called_at = called_at
-        self._detokenizer = tokenizer.detokenizer(request.tokens)
+        # An answer is a text of its own, whereas a continuation keeps its leading space.
+        self._detokenizer = tokenizer.detokenizer([] if is_chat else request.tokens)
         self._stops = StopStrings(request.options.stop) if request.options.stop else None
         self._texts: list[str] = []  # one for each token read
         self._n_held = 0  # characters that may be the start of a stop string
