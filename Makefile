@@ -11,6 +11,7 @@ export PROMPT
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
+WITH_TOOLS = PATH="$(abspath $(BIN)):$$PATH"
 # Folders are listed too, so that removing a file also rebuilds.
 CORE_SOURCES := CMakeLists.txt $(shell find core)
 CPP_FILES := $(shell find core tests/core -name '*.cpp' -o -name '*.h')
@@ -32,8 +33,8 @@ run: build
 test: build $(VENV)/test.txt
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
 
-test-native:
-	bash tests/core/run_native.sh
+test-native: $(VENV)/build.txt
+	$(WITH_TOOLS) bash tests/core/run_native.sh
 
 lint: $(VENV)/lint.txt
 	$(BIN)/ruff check .
@@ -63,7 +64,7 @@ $(VENV)/build.txt: pyproject.toml $(VENV)/pip.stamp
 # An editable install: changes to Python files need no rebuild.
 $(VENV)/core.stamp: $(VENV)/build.txt $(CORE_SOURCES)
 	@echo "Building the core. The first time takes a minute or two."
-	PATH="$(abspath $(BIN)):$$PATH" $(PIP) install --quiet --no-build-isolation --no-deps \
+	$(WITH_TOOLS) $(PIP) install --quiet --no-build-isolation --no-deps \
 		--config-settings=build-dir=build/{wheel_tag} --editable .
 	touch $@
 
