@@ -50,6 +50,7 @@ add_library(nybble_core STATIC
   core/runtime/kv_pages.cpp
   core/runtime/linear_job.cpp
   core/runtime/os_${os}.cpp
+  core/runtime/probes.cpp
   core/runtime/program.cpp
   core/runtime/thread_pool.cpp
   core/sampling/sampler.cpp)

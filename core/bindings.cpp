@@ -15,6 +15,7 @@
 #include "formats/repack.h"
 #include "runtime/dispatch.h"
 #include "runtime/interpreter.h"
+#include "runtime/probes.h"
 #include "runtime/require.h"
 #include "sampling/sampler.h"
 
@@ -175,6 +176,17 @@ void bind_weights(nb::module_& m) {
       });
 }
 
+void bind_probes(nb::module_& m) {
+  m.def("time_reading", [](Workers& workers, Array<const uint8_t, 1> memory) {
+    const WithoutGil unlocked;
+    return time_reading(workers.kernels, workers.pool, {memory.data(), memory.size()});
+  });
+  m.def("time_dot_products", [](Workers& workers) {
+    const WithoutGil unlocked;
+    return time_dot_products(workers.kernels, workers.pool);
+  });
+}
+
 void bind_program(nb::module_& m) {
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::kNone)
@@ -266,6 +278,7 @@ NB_MODULE(_core, m) {
     return names;
   });
   nybble::bind_weights(m);
+  nybble::bind_probes(m);
   nybble::bind_program(m);
   nybble::bind_model(m);
   nybble::bind_sampling(m);

@@ -5,6 +5,7 @@
 #include "kernels/epilogue.h"
 #include "kernels/matmul.h"
 #include "kernels/norm.h"
+#include "kernels/probes.h"
 #include "kernels/quantize.h"
 #include "kernels/scan.h"
 
@@ -22,6 +23,8 @@ extern constinit const KernelSet kKernels = {
     .attend_segment = attend_segment,
     .merge_segments = merge_segments,
     .quantize_group = quantize_group,
+    .read_memory = read_memory,
+    .repeat_dot = repeat_dot,
     .largest = largest,
     .exponentiate = exponentiate,
     .find_at_least = find_at_least,

@@ -147,6 +147,11 @@ struct KernelSet {
   bool (*quantize_group)(Layout source, const uint8_t* weights, const Matrix& matrix, int strip,
                          int group);
 
+  // The machine's limits: reading a multiple of 512 bytes, and a loop of the byte dot product on
+  // registers alone, which returns how many multiplications it did.
+  uint32_t (*read_memory)(const uint8_t* data, size_t n_bytes);
+  double (*repeat_dot)(int n_rounds);
+
   float (*largest)(const float* x, int n);  // NaN if any is
   // weights = exp((x - shift) * factor). Returns their sum.
   double (*exponentiate)(const float* x, int n, float shift, float factor, float* weights);

@@ -18,7 +18,8 @@ static Out by_halves(In in, OutHalf (*convert)(InHalf)) {
   return __builtin_bit_cast(Out, to);
 }
 #define _mm512_cvtph_ps(x) by_halves<__m512>(x, simde_mm256_cvtph_ps)
-#define _mm512_cvtps_ph(x, mode) by_halves<__m256i>(x, +[](__m256 h) { return _mm256_cvtps_ph(h, mode); })
+#define _mm512_cvtps_ph(x, mode) \
+  by_halves<__m256i>(x, +[](__m256 h) { return _mm256_cvtps_ph(h, mode); })
 #define _mm512_cvtepu16_epi32(x) by_halves<__m512i>(x, simde_mm256_cvtepu16_epi32)
 #define _mm512_cvtepi8_epi32(x) by_halves<__m512i>(x, simde_mm256_cvtepi8_epi32)
 #endif

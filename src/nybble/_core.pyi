@@ -48,6 +48,12 @@ class Workers:
     ) -> bool:
         """Fill rows from a multiple of STRIP_ROWS on. False if a weight cannot be quantized."""
 
+def time_reading(workers: Workers, memory: NDArray[np.uint8]) -> float:
+    """Read `memory` once on all threads. Returns bytes a second."""
+
+def time_dot_products(workers: Workers) -> float:
+    """Run the dot product instruction for about 1 ms. Returns multiplications a second."""
+
 class Activation(Enum):
     none = ...
     silu = ...

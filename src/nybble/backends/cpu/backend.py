@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +11,8 @@ from numpy.typing import NDArray
 from nybble import _core
 from nybble.backends.base import Chunk
 from nybble.backends.cpu.isa import choose_isa, warn_of_slow_kernels
-from nybble.backends.cpu.program import translate
+from nybble.backends.cpu.probes import sample_reading
+from nybble.backends.cpu.program import label_operation, translate
 from nybble.backends.cpu.weights import pack_weights, packed_bytes
 from nybble.errors import ClosedError, OptionError, ResourceError, UnsupportedError
 from nybble.machine import format_bytes
@@ -60,11 +62,15 @@ class CpuBackend:
         self.n_vocab = plan.logits.width
         self.page_bytes = kv_bytes_per_token(plan, kv) * self.page_tokens
         self.weight_bytes = packed_bytes(plan, quant)
+        self._labels = [label_operation(operation, plan) for operation in plan.operations]
         workers = _start_workers(self.isa, threads)
         try:
             memory, matrices = pack_weights(plan, quant, workers)
             program = translate(plan, matrices, activations=activations, kv=kv)
             self._model: _core.Model | None = _core.Model(workers, program, memory)
+            self._probe: Callable[[float], list[float]] | None = partial(
+                sample_reading, workers, memory
+            )
         except MemoryError:
             raise ResourceError(
                 f"The system refused memory for the weights ({format_bytes(self.weight_bytes)}). "
@@ -95,8 +101,21 @@ class CpuBackend:
                 "The system refused working memory. Lower cache_budget or close other programs."
             ) from None
 
+    def operation_seconds(self) -> dict[str, float]:
+        """The time that each kind of operation has taken in all steps so far."""
+        totals = dict.fromkeys(self._labels, 0.0)
+        for label, seconds in zip(self._labels, self._open().operation_seconds(), strict=True):
+            totals[label] += seconds
+        return totals
+
+    def sample_bandwidth(self, seconds: float) -> list[float]:
+        """Rates at which this model's threads read its weights, in bytes a second. Not in a step."""
+        self._open()
+        assert self._probe is not None
+        return self._probe(seconds)
+
     def close(self) -> None:
-        self._model = None
+        self._model = self._probe = None
 
     def _open(self) -> _core.Model:
         if self._model is None:
