@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from nybble.engine.results import Completion
 from nybble.errors import ClosedError, InputError
 
 if TYPE_CHECKING:
+    from nybble.backends.cpu import CpuBackend
     from nybble.engine.asynchronous import AsyncStream
     from nybble.engine.model import Model
     from nybble.engine.reply import Reply
@@ -65,6 +66,7 @@ class LLM:
         quant: "none", "int8" or "int4" for a float checkpoint. "auto" is int8 below a billion
             parameters and int4 above. A quantized checkpoint stays as it is.
         activations: "int8", or "float" for exact arithmetic on quantized weights.
+        kv: "float16", or "int8" for a KV cache of about half the size.
         threads: by default, the physical cores that this process may use.
         context: the most tokens in a prompt and its reply; by default the trained length.
         cache_budget: bytes, or text such as "3.5GB", for KV pages and saved prefixes.
@@ -204,6 +206,10 @@ class LLM:
     def __repr__(self) -> str:
         model = getattr(self, "_model", None)
         return "<LLM, closed>" if model is None else f"<LLM {model.name!r}>"
+
+    def _operation_seconds(self) -> dict[str, float]:
+        """The time that each kind of operation has taken in all steps so far."""
+        return cast("CpuBackend", self._open().engine.backend).operation_seconds()
 
     def _open(self) -> Model:
         if (model := self._model) is None:

@@ -8,6 +8,7 @@ from time import perf_counter
 
 from nybble.backends.base import Backend
 from nybble.backends.cpu import CpuBackend, choose_isa, kv_bytes_per_token, packed_bytes
+from nybble.backends.cpu.costs import Costs, count_costs
 from nybble.checkpoints import Checkpoint, open_checkpoint
 from nybble.engine.checks import choice, show, whole_number
 from nybble.engine.engine import Engine
@@ -28,6 +29,8 @@ from nybble.reporting import say_once
 from nybble.text import Tokenizer, choose_template, tokenizer_from_folder, tokenizer_from_gguf
 
 QUANTS = ("auto", "none", "int8", "int4")
+ACTIVATIONS = ("int8", "float")
+KV_TYPES = ("float16", "int8")
 MAX_THREADS = 1024
 MAX_CONTEXT = 2**24  # rotary angles take positions as float32, which is exact up to here
 _INT4_FROM_PARAMETERS = 1_000_000_000
@@ -40,12 +43,17 @@ class Settings:
     """What loading chose."""
 
     quant: str  # applied to float matrices; "none" for a quantized checkpoint
+    activations: str
+    kv: str
     isa: str
     threads: int
     threads_reason: str
     context: int
     has_chat_template: bool
     load_seconds: float
+    n_vocab: int
+    weight_bytes: int  # in memory
+    costs: Costs
 
 
 def load(
@@ -64,8 +72,8 @@ def load(
     if not isinstance(model, str | os.PathLike):
         raise OptionError(f"model must be a hub name or a path, not {show(model)}.")
     quant = choice("quant", quant, QUANTS)
-    activations = choice("activations", activations, ("int8", "float"))
-    choice("kv", kv, ("float16",))
+    activations = choice("activations", activations, ACTIVATIONS)
+    kv = choice("kv", kv, KV_TYPES)
     thread_choice = _choose_threads(threads)
     asked_context = None if context is None else whole_number("context", context, 1, MAX_CONTEXT)
     budget = None if cache_budget is None else parse_bytes(cache_budget, "cache_budget")
@@ -87,9 +95,10 @@ def load(
                 f"quantizing {checkpoint.name} to {chosen_quant}. "
                 'Set quant to "none" to keep its weights as they are.'
             )
-        _warn_if_too_large(checkpoint.name, plan, chosen_quant, context, budget)
+        _warn_if_too_large(checkpoint.name, plan, chosen_quant, kv, context, budget)
+        costs = count_costs(plan, chosen_quant, kv)
         backend = CpuBackend(
-            plan, quant=chosen_quant, activations=activations, threads=thread_choice.count
+            plan, quant=chosen_quant, activations=activations, threads=thread_choice.count, kv=kv
         )
         try:
             engine = Engine(backend, *_page_limits(backend, budget))
@@ -107,12 +116,17 @@ def load(
         )
     return loaded, Settings(
         quant=chosen_quant,
+        activations=activations,
+        kv=kv,
         isa=backend.isa,
         threads=backend.threads,
         threads_reason=thread_choice.reason,
         context=context,
         has_chat_template=template is not None,
         load_seconds=perf_counter() - started,
+        n_vocab=backend.n_vocab,
+        weight_bytes=backend.weight_bytes,
+        costs=costs,
     )
 
 
@@ -170,9 +184,11 @@ def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     return tokenizer_from_folder(checkpoint.path)
 
 
-def _warn_if_too_large(name: str, plan: Plan, quant: str, context: int, budget: int | None) -> None:
+def _warn_if_too_large(
+    name: str, plan: Plan, quant: str, kv: str, context: int, budget: int | None
+) -> None:
     free, weights = available_memory(), packed_bytes(plan, quant)
-    token_bytes = kv_bytes_per_token(plan)
+    token_bytes = kv_bytes_per_token(plan, kv)
     cache = context * token_bytes if budget is None else min(context * token_bytes, budget)
     if weights + cache <= free:
         return

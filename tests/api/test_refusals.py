@@ -42,7 +42,7 @@ BAD_OPTIONS = {
 BAD_LOAD_OPTIONS = {
     "quant": ["int3", "nf4", None, 8, ["int8"]],
     "activations": ["int4", None],
-    "kv": ["int8", None],
+    "kv": ["int4", None],
     "threads": [0, -1, 10**6, 1.0, *NEVER_A_NUMBER],
     "context": [0, -1, 2**40, *NEVER_A_NUMBER],
     "cache_budget": [-1, 0, 100, "lots", True, math.nan],

@@ -14,12 +14,13 @@ PROMPT = RNG.integers(0, 256, 300).tolist()
 OTHERS = [RNG.integers(0, 256, length).tolist() for length in (1, 5, 64, 131)]
 SEEDED = {"max_tokens": 24, "temperature": 1.0, "seed": 7, "ignore_eos": True, "logprobs": N_TOKENS}
 FLOAT_CASES = [
-    (model, quant, activations)
+    (model, quant, activations, "float16")
     for model in ("llama", "gpt2")
     for quant in ("none", "int8", "int4")
     for activations in ("int8", "float")
 ]
-GGUF_CASES = [("gguf", "auto", "int8"), ("gguf", "auto", "float")]
+GGUF_CASES = [("gguf", "auto", "int8", "float16"), ("gguf", "auto", "float", "float16")]
+KV_CASES = [(model, "none", "int8", "int8") for model in ("llama", "gpt2", "gguf")]
 
 
 @pytest.fixture(scope="module")
@@ -39,12 +40,14 @@ def outcome(completion):
 
 
 @pytest.mark.parametrize("isa", available_isas())
-@pytest.mark.parametrize(("model", "quant", "activations"), FLOAT_CASES + GGUF_CASES)
-def test_same_bits(models, monkeypatch, isa, model, quant, activations):
+@pytest.mark.parametrize(
+    ("model", "quant", "activations", "kv"), FLOAT_CASES + GGUF_CASES + KV_CASES
+)
+def test_same_bits(models, monkeypatch, isa, model, quant, activations, kv):
     monkeypatch.setenv("NYBBLE_ISA", isa)
 
     def load(threads, chunk_tokens=None):
-        llm = LLM(models[model], quant=quant, activations=activations, threads=threads)
+        llm = LLM(models[model], quant=quant, activations=activations, kv=kv, threads=threads)
         assert (llm._settings.isa, llm._settings.threads) == (isa, threads)
         if chunk_tokens:
             llm._model.engine._scheduler.backend.max_step_tokens = chunk_tokens

@@ -28,6 +28,7 @@ QUANT = _option("--quant", "quant", str, "Q", "For float weights: auto, none, in
 LOAD = (
     QUANT,
     _option("--activations", "activations", str, "A", "int8, or float for exact arithmetic."),
+    _option("--kv", "kv", str, "TYPE", "The KV cache's type: float16 or int8."),
     _option("-t --threads", "threads", int, "N", "Threads; -1 chooses.", callback=_unset_if(-1)),
     _option(
         "-c --ctx-size",

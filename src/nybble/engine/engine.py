@@ -56,6 +56,14 @@ class Engine:
         if call is not None and call.failure is not None:
             raise call.failure[0](call.failure[1])
 
+    @property
+    def backend(self) -> Backend:
+        """For reading its counters. Its other methods belong to the holder of the turn."""
+        scheduler = self._scheduler
+        self.check()
+        assert scheduler is not None
+        return scheduler.backend
+
     def submit(self, call: Call) -> None:
         """Start a call, or resume a paused one. It must be dropped in the end."""
         self._inbox.append(call)

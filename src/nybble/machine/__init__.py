@@ -1,5 +1,6 @@
 """What this process may use of the machine. Nothing is cached: limits can change while it runs."""
 
+from nybble.machine.description import describe, peak_memory
 from nybble.machine.sizes import format_bytes, parse_bytes
 from nybble.machine.system import available_memory, default_threads, usable_cpus
 from nybble.machine.threads import ThreadChoice
@@ -8,7 +9,9 @@ __all__ = [
     "ThreadChoice",
     "available_memory",
     "default_threads",
+    "describe",
     "format_bytes",
     "parse_bytes",
+    "peak_memory",
     "usable_cpus",
 ]
