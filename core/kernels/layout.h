@@ -6,11 +6,12 @@
 //
 //   flat block, 32 inputs      f16 scale[16], one group's codes
 //   nested block, 256 inputs   f16 scale[16], f16 offset scale[16] if it has offsets,
-//                              lines of small integer scales, eight groups' codes
+//                              small scales of its parts, any small offsets, eight groups' codes
 //
 // A line is 64 bytes: 16 outputs by 4 bytes. So a 32-bit lane belongs to one output, and no sum
 // crosses lanes. A group's codes are 8 quads of 4 inputs, squeezed into `bits` lines
-// (bit_planes.h).
+// (bit_planes.h). Small scales and offsets are packed like codes. Without offsets, small scales are
+// signed.
 //
 //   weight = scale * small scale * (code - zero) - offset scale * small offset
 #pragma once
@@ -37,6 +38,7 @@ struct LayoutTraits {
   bool is_float = false;
   bool nested = false;
   bool has_offsets = false;
+  int small_bits = 8;
   // A group's dot product is taken in this many parts, each scaled by itself. With int16 sums, a
   // part of 32 inputs adds 16 products: 16 * 16 * 127 fits, so 5 bits is its limit, and 6 bits
   // need parts of 16.
@@ -58,9 +60,9 @@ static constexpr LayoutTraits traits_of(Layout layout) {
       return {.bits = 6, .zero = 32, .n_parts = 2};
     case Layout::kFlat8:
       return {.bits = 8, .zero = 128};
-    case Layout::kNested4:  // 6-bit scales of the 8 groups, then their offsets, in 3 lines
-      return {.bits = 4, .nested = true, .has_offsets = true};
-    case Layout::kNested6:  // signed 8-bit scales of the 16 parts, in 4 lines
+    case Layout::kNested4:
+      return {.bits = 4, .nested = true, .has_offsets = true, .small_bits = 6};
+    case Layout::kNested6:
       return {.bits = 6, .zero = 32, .nested = true, .n_parts = 2};
   }
   return {};
@@ -77,10 +79,16 @@ static constexpr int groups_per_block(LayoutTraits traits) {
   return traits.nested ? kGroupsPerNestedBlock : 1;
 }
 
+static constexpr int halves_bytes(LayoutTraits traits) {
+  return traits.is_float ? 0 : (1 + traits.has_offsets) * kHalvesBytes;
+}
+
+static constexpr int small_quads(LayoutTraits traits) {
+  return traits.nested ? (1 + traits.has_offsets) * traits.n_parts * kGroupsPerNestedBlock / 4 : 0;
+}
+
 static constexpr int header_bytes(LayoutTraits traits) {
-  if (traits.is_float) return 0;
-  if (!traits.nested) return kHalvesBytes;
-  return traits.has_offsets ? 2 * kHalvesBytes + 3 * kLineBytes : kHalvesBytes + 4 * kLineBytes;
+  return halves_bytes(traits) + small_quads(traits) * traits.small_bits / 8 * kLineBytes;
 }
 
 static constexpr int block_bytes(LayoutTraits traits) {

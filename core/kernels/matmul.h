@@ -1,57 +1,17 @@
-// A strip of a matrix times some tokens. With rounded inputs, each result is, group by group,
-//
-//   sum = fma(exact integer dot product of a part, weight scale * input scale, sum)
-//   sum = fma(weight offset, the inputs' sum, sum)
+// A strip of a matrix times some tokens.
 #pragma once
 
+#include "kernels/dequantize.h"
+#include "kernels/integer_tile.h"
 #include "kernels/round_input.h"
-#include "kernels/weights.h"
+#include "kernels/unpacked_block.h"
 
 namespace nybble::NYBBLE_ISA {
 
 constexpr int kDirectTokens = kLanes == 16 ? 8 : kRegisters == 16 && kLanes == 4 ? 2 : 4;
 
-// Adds a chunk's groups to out[token][vectors], or starts it.
-template <class Block, class Form, int kVectors, int kTokens>
-NYBBLE_NOINLINE void integer_tile(const uint8_t* weights, int n_groups,
-                                  const typename Form::Group* x, bool accumulate, float* out) {
-  Floats sums[kTokens][kVectors];
-  NYBBLE_UNROLL
-  for (int t = 0; t < kTokens; ++t) {
-    NYBBLE_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      sums[t][v] = accumulate ? load<Floats>(out + t * kStripRows + v * kLanes) : Floats{};
-    }
-  }
-  for (const auto* end = x + n_groups; x < end; weights += Block::kBytes) {
-    const Block block(weights);
-    NYBBLE_KEEP_LOOP
-    for (int group = 0; group < Block::kGroups; ++group, ++x) {
-      block.prefetch_ahead(group);
-      NYBBLE_UNROLL
-      for (int part = 0; part < Block::kTraits.n_parts; ++part) {
-        Ints dots[kTokens][kVectors];
-        Form::dot(block, group, part, x, dots);
-        NYBBLE_UNROLL
-        for (int t = 0; t < kTokens; ++t) {
-          const auto& input = x[t * Form::kChunk];
-          NYBBLE_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
-            const Floats scale = block.scale(group, part, v) * input.scale;
-            sums[t][v] = fma(to_floats(dots[t][v]), scale, sums[t][v]);
-            if constexpr (Block::kTraits.has_offsets) {
-              sums[t][v] = fma(block.offset(group, v), splat(input.sum), sums[t][v]);
-            }
-          }
-        }
-      }
-    }
-  }
-  NYBBLE_UNROLL
-  for (int t = 0; t < kTokens; ++t) {
-    NYBBLE_UNROLL
-    for (int v = 0; v < kVectors; ++v) store(out + t * kStripRows + v * kLanes, sums[t][v]);
-  }
+NYBBLE_INLINE void clear_sums(StripSums sums, int n_tokens) {
+  for (int t = 0; t < n_tokens; ++t) __builtin_memset(sums[t], 0, sizeof sums[t]);
 }
 
 // Reads the strip once, front to back.
@@ -59,15 +19,16 @@ template <Layout kLayout>
 void multiply_few(const Matrix& matrix, int strip, const Input& input, int first_token,
                   int n_tokens, StripSums sums) {
   using Form = ByteForm<kLayout>;
+  clear_sums(sums, n_tokens);
   for (int panel = 0; panel < 2; ++panel) {
     for (int group = 0; group < matrix.n_groups; group += Form::kChunk) {
       const uint8_t* weights = find_block<kLayout>(matrix, strip, panel, group);
       const int n_groups = min(Form::kChunk, matrix.n_groups - group);
       for (int t = 0; t < n_tokens;) {
-        const int n_tile = n_tokens - t <= kDirectTokens ? n_tokens - t : kDirectTokens;
+        const int n_tile = min(n_tokens - t, kDirectTokens);
         with_count<kDirectTokens>(n_tile, [&]<int kTokens>() {
           integer_tile<PackedBlock<kLayout>, Form, kPanelVectors, kTokens>(
-              weights, n_groups, find_chunk<Form>(input, group, first_token + t), group > 0,
+              weights, n_groups, find_chunk<Form>(input, group, first_token + t),
               sums[t] + panel * kPanelRows);
         });
         t += n_tile;
@@ -83,6 +44,7 @@ void multiply_many(const Matrix& matrix, int strip, const Input& input, int firs
   using Form = ManyTokenForm<kLayout>;
   using Block = UnpackedBlock<kLayout, Form>;
   static_assert(Form::kTokens <= kSpareTokens);
+  clear_sums(sums, round_up(n_tokens, Form::kTokens));
   for (int group = 0; group < matrix.n_groups; group += Form::kChunk) {
     const int n_groups = min(Form::kChunk, matrix.n_groups - group);
     unpack<kLayout, Form>(matrix, strip, group, n_groups, scratch);
@@ -90,7 +52,7 @@ void multiply_many(const Matrix& matrix, int strip, const Input& input, int firs
       for (int v = 0; v < kStripVectors; v += Form::kVectors) {
         integer_tile<Block, Form, Form::kVectors, Form::kTokens>(
             scratch + v * kVectorBytes, n_groups, find_chunk<Form>(input, group, first_token + t),
-            group > 0, sums[t] + v * kLanes);
+            sums[t] + v * kLanes);
       }
     }
   }

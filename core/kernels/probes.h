@@ -1,7 +1,7 @@
 // Loops that find the machine's limits.
 #pragma once
 
-#include "kernels/weights.h"
+#include "kernels/packed_block.h"
 
 namespace nybble::NYBBLE_ISA {
 

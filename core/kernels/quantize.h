@@ -1,7 +1,7 @@
 // Quantizing float weights to a flat layout, with a searched scale for each group.
 #pragma once
 
-#include "kernels/weights.h"
+#include "kernels/packed_block.h"
 
 namespace nybble::NYBBLE_ISA {
 

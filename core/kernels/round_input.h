@@ -56,7 +56,7 @@ void round_token(const Input& input, int token) {
         codes[v] = round_to_int8(load<Floats>(x + (first + group) * kGroupSize + v * kLanes) *
                                  inverses[group]);
       }
-      Form::fill(codes, out[group]);
+      Form::fill(codes, group, out[group]);
     }
   }
 }

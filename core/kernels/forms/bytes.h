@@ -4,14 +4,12 @@
 //   kChunk           the groups handled at a time; a tile's tokens are this many Groups apart
 //   kCodeRows, arrange   what to make of a group's quads when a strip is unpacked
 //   kVectors, kTokens    the tile shape for an unpacked strip, which fills the registers
-//   dot              the products of one part of a group
+//   dot, total       the products of one part of a group, and how to make them one int32
 //
 // ByteForm multiplies bytes as they are. It is the one Form that can also read packed panels.
 #pragma once
 
-#include "kernels/bit_planes.h"
-#include "kernels/kernel_set.h"
-#include "simd/vector.h"
+#include "kernels/packed_block.h"
 
 namespace nybble::NYBBLE_ISA {
 
@@ -21,7 +19,7 @@ struct alignas(16) ByteGroup {
   int8_t codes[kGroupSize];
   uint32_t dot_start[2];  // for each part
   float scale;
-  float sum;  // of the rounded inputs, for layouts with offsets
+  float sum;  // of the rounded inputs, times offset_unit, for layouts with offsets
 };
 
 // The value that a dot product starts from, so that it ends as if `zero` had been taken off every
@@ -44,9 +42,11 @@ struct ByteForm {
   static constexpr int kChunk = 16;
   static constexpr int kCodeRows = kQuadsPerGroup;
   static constexpr int kVectors = kRegisters == 32 && kLanes == 4 ? 4 : 2;
-  static constexpr int kTokens = kLanes >= 8 && !kDotInPairs ? 6 : 4;
+  static constexpr int kTokens = kLanes >= 8 && !kDotInPairs          ? 6
+                                 : kTraits.nested && kRegisters == 16 ? 3
+                                                                      : 4;
 
-  NYBBLE_INLINE void fill(const Ints (&codes)[kGroupVectors], Group& out) {
+  NYBBLE_INLINE void fill(const Ints (&codes)[kGroupVectors], int group, Group& out) {
     Ints halves[2] = {};
     NYBBLE_UNROLL
     for (int v = 0; v < kGroupVectors; ++v) {
@@ -54,7 +54,7 @@ struct ByteForm {
       halves[2 * v / kGroupVectors] += codes[v];
     }
     if constexpr (kTraits.has_offsets) {
-      out.sum = out.scale * float(sum_lanes(halves[0] + halves[1]));
+      out.sum = out.scale * float(sum_lanes(halves[0] + halves[1])) * offset_unit(group);
     } else if constexpr (kTraits.n_parts == 2) {
       out.dot_start[0] = dot_start(halves[0], kTraits.zero);
       out.dot_start[1] = dot_start(halves[1], kTraits.zero);
@@ -70,9 +70,8 @@ struct ByteForm {
 
   template <class Block, int kT, int kV>
   NYBBLE_INLINE void dot(const Block& block, int group, int part, const Group* x,
-                         Ints (&out)[kT][kV]) {
+                         Words (&dots)[kT][kV]) {
     constexpr int kPartQuads = kQuadsPerGroup / kTraits.n_parts;
-    Words dots[kT][kV];
     NYBBLE_UNROLL
     for (int t = 0; t < kT; ++t) {
       const uint32_t start = kUnsigned && kTraits.zero != 0 ? x[t * kChunk].dot_start[part] : 0;
@@ -100,12 +99,9 @@ struct ByteForm {
         }
       }
     }
-    NYBBLE_UNROLL
-    for (int t = 0; t < kT; ++t) {
-      NYBBLE_UNROLL
-      for (int v = 0; v < kV; ++v) out[t][v] = kUnsigned ? dot_total(dots[t][v]) : (Ints)dots[t][v];
-    }
   }
+
+  NYBBLE_INLINE Ints total(Words dot) { return kUnsigned ? dot_total(dot) : (Ints)dot; }
 };
 
 }  // namespace nybble::NYBBLE_ISA

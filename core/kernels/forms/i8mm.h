@@ -26,7 +26,7 @@ struct I8mmForm : ByteForm<kLayout> {
 
   template <class Block>
   NYBBLE_INLINE void dot(const Block& block, int group, int part, const ByteGroup* x,
-                         Ints (&out)[kTokens][kVectors]) {
+                         Words (&out)[kTokens][kVectors]) {
     constexpr int kPartQuads = kQuadsPerGroup / kTraits.n_parts;
     // For tokens t and t + 1: [t][v] has rows 0 and 1 of both, and [t + 1][v] rows 2 and 3.
     int32x4_t dots[kTokens][kVectors] = {};
@@ -49,8 +49,8 @@ struct I8mmForm : ByteForm<kLayout> {
     for (int t = 0; t < kTokens; t += 2) {
       NYBBLE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        out[t][v] = (Ints)vzip1q_s64((int64x2_t)dots[t][v], (int64x2_t)dots[t + 1][v]);
-        out[t + 1][v] = (Ints)vzip2q_s64((int64x2_t)dots[t][v], (int64x2_t)dots[t + 1][v]);
+        out[t][v] = (Words)vzip1q_s64((int64x2_t)dots[t][v], (int64x2_t)dots[t + 1][v]);
+        out[t + 1][v] = (Words)vzip2q_s64((int64x2_t)dots[t][v], (int64x2_t)dots[t + 1][v]);
       }
     }
   }

@@ -22,7 +22,7 @@ struct WinogradForm {
   static constexpr int kVectors = 2;
   static constexpr int kTokens = 4;
 
-  NYBBLE_INLINE void fill(const Ints (&codes)[kGroupVectors], Group& out) {
+  NYBBLE_INLINE void fill(const Ints (&codes)[kGroupVectors], int, Group& out) {
     static_assert(sizeof(Words) == kGroupSize);
     int8_t bytes[kGroupSize];
     NYBBLE_UNROLL
@@ -31,7 +31,7 @@ struct WinogradForm {
                odd = (Words)odd_bytes(load<Words>(bytes));
     store(out.codes[0], even);
     store(out.codes[1], odd);
-    out.own_products = sum_lanes((Ints)dot_add_shorts(Words{}, even, odd));
+    out.own_products = sum_lanes(dot_shorts(even, odd));
   }
 
   NYBBLE_INLINE void arrange(const Words* quads, Words* rows) {
@@ -47,13 +47,13 @@ struct WinogradForm {
 
   template <class Block>
   NYBBLE_INLINE void dot(const Block& block, int group, int, const Group* x,
-                         Ints (&out)[kTokens][kVectors]) {
+                         Words (&out)[kTokens][kVectors]) {
     NYBBLE_UNROLL
     for (int t = 0; t < kTokens; ++t) {
       NYBBLE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        out[t][v] = (Ints)(block.codes(group, kOwnProductsRow, v) -
-                           load_splat(&x[t * kChunk].own_products));
+        out[t][v] =
+            block.codes(group, kOwnProductsRow, v) - load_splat(&x[t * kChunk].own_products);
       }
     }
     NYBBLE_UNROLL
@@ -64,13 +64,15 @@ struct WinogradForm {
         const auto odd = (WrappingShorts)load_splat(x[t * kChunk].codes[1] + 2 * quad);
         NYBBLE_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          out[t][v] = (Ints)dot_add_shorts(
-              (Words)out[t][v], (Words)((WrappingShorts)block.codes(group, 2 * quad, v) + odd),
+          out[t][v] = dot_add_shorts(
+              out[t][v], (Words)((WrappingShorts)block.codes(group, 2 * quad, v) + odd),
               (Words)((WrappingShorts)block.codes(group, 2 * quad + 1, v) + even));
         }
       }
     }
   }
+
+  NYBBLE_INLINE Ints total(Words dot) { return (Ints)dot; }
 };
 
 }  // namespace nybble::NYBBLE_ISA
