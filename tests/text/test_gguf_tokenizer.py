@@ -1,5 +1,8 @@
 import json
+import lzma
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -184,3 +187,17 @@ def test_mangled_metadata_works_or_is_refused_without_a_panic(small_metadata, ca
             n_refused += 1
     assert 0 < n_refused < 400
     assert "panicked" not in capfd.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_llama_3s_vocabulary_fits_the_200_mb_allowed_beside_the_weights(tmp_path):
+    packed = outside.shared("data", "vocab", "ggml-vocab-llama-bpe.gguf.xz")
+    (tmp_path / "vocabulary.gguf").write_bytes(lzma.decompress(packed.read_bytes()))
+    script = """
+import pathlib
+from nybble.loading import open_checkpoint, read_tokenizer
+read_tokenizer(open_checkpoint("vocabulary.gguf"))
+print(pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+"""
+    peak_kib = int(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))
+    assert peak_kib * 1024 < 200e6

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import gc
+import os
+import sys
+
 from nybble.cli import terminal
 from nybble.errors import NybbleError
 
@@ -13,6 +17,8 @@ _READER_LEFT = 141
 def main() -> int:
     """Run the command in sys.argv and return its exit status."""
     terminal.prepare()
+    if sys.argv[1:2] == ["run"]:
+        _hasten_first_token()
     try:
         from nybble.cli.app import dispatch
 
@@ -26,3 +32,11 @@ def main() -> int:
     except terminal.ReaderLeft:
         return _READER_LEFT
     return 1
+
+
+def _hasten_first_token() -> None:
+    """Settings for the whole process, so not for commands that start or measure other programs."""
+    # Importing numpy would start a BLAS thread on every core, to spin while the model loads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports and the vocabulary make some 200,000 objects and next to no garbage.
+    gc.set_threshold(200_000)

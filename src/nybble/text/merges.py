@@ -34,7 +34,7 @@ def merges_from_scores(
     heads = sums[:-1] - sums[starts][owner]
     tails = (wholes[owner] - heads) * inverses[cut]
 
-    left, right = _find(heads, wholes), _find(tails, wholes)
+    left, right = _find(np.stack([heads, tails]), wholes)
     found = np.flatnonzero((cut > 0) & (left >= 0) & (right >= 0) & np.isin(owner, joinable))
     ranked = found[np.lexsort((-cut[found], -scores[owner[found]]))]
     texts = np.array(tokens, object)
@@ -48,5 +48,8 @@ def _powers(base: int, count: int) -> NDArray[np.uint64]:
 def _find(wanted: NDArray[np.uint64], table: NDArray[np.uint64]) -> NDArray[np.intp]:
     """The index in `table` of each wanted value, or -1."""
     order = np.argsort(table)
-    nearest = order[np.searchsorted(table[order], wanted) % len(table)]
-    return np.where(table[nearest] == wanted, nearest, -1)
+    values = wanted.ravel()
+    turns = np.argsort(values)  # a binary search is far quicker when its values come in order
+    nearest = np.empty(len(values), np.intp)
+    nearest[turns] = order[np.searchsorted(table[order], values[turns]) % len(table)]
+    return np.where(table[nearest] == values, nearest, -1).reshape(wanted.shape)
