@@ -100,7 +100,7 @@ def test_large_values_are_stopped(source, small):
         ("{% include 'other' %}", "loader"),
         ("{{ lipsum(10**9) }}", "lipsum"),
         ("{{ 1 / 0 }}", "division"),
-        ("a" * 300_000, "limit"),
+        ("{{ 1 }}" + "a" * 300_000, "limit"),
     ],
     ids=lambda value: value[:30],
 )

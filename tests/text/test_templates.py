@@ -2,7 +2,9 @@ import random
 
 import pytest
 from support import outside
+from support.tiny import END_OF_TEXT, IM_END, tiny_gpt2
 
+from nybble import LLM
 from nybble.errors import InputError, OptionError, TemplateError
 from nybble.text import ChatTemplate, choose_template, tokenizer_from_gguf
 from nybble.text.named_templates import NAMED_TEMPLATES
@@ -274,3 +276,36 @@ def test_a_file_that_is_not_a_template_is_refused(text, small, tmp_path):
     (tmp_path / "file").write_text(text)
     with pytest.raises(TemplateError, match="file"):
         choose_template(tmp_path / "file", small)
+
+
+def test_a_models_own_template_must_hold_jinja(small_metadata):
+    metadata = small_metadata() | {"tokenizer.chat_template": "Entry not found"}
+    template = choose_template(None, tokenizer_from_gguf(metadata))
+    with pytest.raises(TemplateError, match="'Entry not found' holds no Jinja"):
+        template.encode(chat("a"))
+
+
+def test_a_template_that_writes_nothing_is_refused(small):
+    with pytest.raises(TemplateError, match="wrote nothing"):
+        choose_template("{{ prompt }}", small).encode(chat("a"))
+
+
+@pytest.mark.parametrize(
+    ("option", "ends"),
+    [("chatml", True), ("{{ messages[0].content }}<|im_end|>", True), ("vicuna", False)],
+)
+def test_a_chosen_templates_end_of_turn_ends_replies(option, ends, tmp_path):
+    with LLM(tiny_gpt2(tmp_path), quant="none", chat_template=option) as llm:
+        turn, text = (
+            llm.chat(chat("a"), max_tokens=1, logit_bias={token: 1e6})
+            for token in (IM_END, END_OF_TEXT)
+        )
+    assert (turn.finish_reason, turn.tokens) == (("stop", []) if ends else ("length", [IM_END]))
+    assert text.finish_reason == "stop"
+
+
+def test_an_end_of_turn_that_the_model_lacks_is_warned_of(small, notices):
+    choose_template("chatml", small)
+    assert not notices.text
+    choose_template("llama-3", small)
+    assert "<|eot_id|>, but this model has no such token" in notices.text

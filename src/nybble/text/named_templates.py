@@ -71,6 +71,9 @@ _VICUNA = r"""
 {{- 'ASSISTANT:' if add_generation_prompt }}
 """
 
+# What closes a turn in the formats that do not use the model's EOS for it.
+TURN_ENDINGS = ("<|im_end|>", "<|eot_id|>")
+
 NAMED_TEMPLATES = {
     "chatml": _CHATML,
     "llama-2": _SYSTEM_AND_TURNS + _LLAMA_2,

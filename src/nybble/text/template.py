@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nybble.errors import InputError, OptionError, TemplateError
+from nybble.reporting import say_once
 from nybble.text.files import read_text_file
 from nybble.text.messages import checked_messages, plain_data
-from nybble.text.named_templates import NAMED_TEMPLATES
+from nybble.text.named_templates import NAMED_TEMPLATES, TURN_ENDINGS
 from nybble.text.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
@@ -30,6 +31,11 @@ class ChatTemplate:
     def compile(self) -> Callable[[dict[str, Any]], str]:
         """Compile the source if that is not done yet. Raises `TemplateError` if it is invalid."""
         if self._compiled is None:
+            if not _is_jinja(self.source):
+                raise TemplateError(
+                    f"The chat template {self.source[:40]!r} holds no Jinja, so it would ignore "
+                    "the messages. Download the model again, or set chat_template."
+                )
             from nybble.text.sandbox import compile_template
 
             self._compiled = compile_template(self.source)
@@ -46,6 +52,11 @@ class ChatTemplate:
         """The ids of `render`'s prompt, where only the template can write control tokens."""
         tokenizer = self._tokenizer
         tokens = tokenizer.encode_bare(self._render(messages, variables, tokenizer.shield))
+        if not tokens:
+            raise TemplateError(
+                "The chat template wrote nothing for these messages. Check their roles and "
+                "content, and that the template reads `messages`."
+            )
         return tokenizer.with_start(tokens) if self._add_start else tokens
 
     def _render(
@@ -66,8 +77,9 @@ def choose_template(
 ) -> ChatTemplate | None:
     """The template that `option` names, holds or points to; for None, the model's own, if any.
 
-    The user's choice is compiled at once. The model's own is not, so that a broken one stands in
-    the way of chats only. Raises `OptionError` or `TemplateError`.
+    The user's choice is compiled at once, and its end-of-turn token joins the tokenizer's end
+    tokens. The model's own is not compiled yet, so that a broken one stands in the way of chats
+    only. Raises `OptionError` or `TemplateError`.
     """
     if option is None:
         source = tokenizer.chat_template
@@ -79,6 +91,12 @@ def choose_template(
     else:
         template = ChatTemplate(_read_template(option), tokenizer)
     template.compile()
+    for ending in TURN_ENDINGS:
+        if ending in template.source and not tokenizer.end_also_at(ending):
+            say_once(
+                f"the chat template ends a turn with {ending}, but this model has no such token, "
+                "so replies may run on. Use the template that the model was trained with."
+            )
     return template
 
 

@@ -56,7 +56,7 @@ def check_text(text: str, what: str) -> None:
 
 
 class Tokenizer:
-    """Text to token ids and back. It never changes once built, so threads may share it.
+    """Text to token ids and back. Once its model is loaded, threads may share it.
 
     It takes over `backend`, whose special added tokens are the control tokens. `piece` gives an
     id's entry in the vocabulary and `spell` that entry's bytes. `start_tokens` go before every
@@ -93,6 +93,12 @@ class Tokenizer:
         self._space_after_added = bool(self._control) and self._adds_space(
             self._added[min(self._control)]
         )
+
+    def end_also_at(self, text: str) -> bool:
+        """Add `text` to `end_tokens`, while loading. False if it is not an added token."""
+        tokens = {token for token, content in self._added.items() if content == text}
+        self.end_tokens |= tokens
+        return bool(tokens)
 
     def encode(self, text: str) -> list[int]:
         """The ids of a prompt: control tokens are parsed, and a BOS is added but never doubled."""
