@@ -84,6 +84,12 @@ def test_ollama_names_are_refused_with_a_way_out():
         open_checkpoint("ollama:llama3:8b")
 
 
+@pytest.mark.parametrize("model", ["https://huggingface.co/owner/name", "hf.co/owner/name:Q8_0"])
+def test_web_addresses_are_refused_with_a_way_out(model):
+    with pytest.raises(CheckpointError, match=r"web address\. Give a Hugging Face name"):
+        open_checkpoint(model)
+
+
 def test_an_incomplete_folder_says_what_it_lacks(tmp_path):
     with pytest.raises(CheckpointError, match="holds no model weights"):
         open_checkpoint(tmp_path)

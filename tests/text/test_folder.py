@@ -127,6 +127,8 @@ def test_a_missing_tokenizer_is_named(tmp_path):
         ({"tokenizer.json": '{"model": {"type": "BPE", "vocab": {"a": '}, "not a valid tokenizer"),
         ({"tokenizer.json": {"model": {"vocab": {"a": 0}, "merges": ["a a"]}}}, "not a valid"),
         ({"tokenizer.json": "version https://git-lfs.github.com/spec/v1"}, "git lfs pull"),
+        ({"tokenizer.json": "<html><body>Sign in"}, "HTML page"),
+        ({"chat_template.jinja": "\n<!DOCTYPE html><p>{{ messages }}"}, "HTML page"),
         ({"tokenizer_config.json": "{"}, "not valid JSON"),
         ({"tokenizer_config.json": []}, "JSON object"),
         ({"tokenizer_config.json": {"added_tokens_decoder": {"x": 1}}}, "settings are invalid"),
@@ -136,6 +138,16 @@ def test_a_missing_tokenizer_is_named(tmp_path):
 def test_damaged_files_are_refused(files, cause, words):
     with pytest.raises(CheckpointError, match=cause):
         words(**files)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs symbolic links")
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"])
+def test_a_broken_link_is_not_taken_for_an_absent_file(name, tmp_path):
+    path = tiny_llama(tmp_path) / name
+    path.unlink(missing_ok=True)
+    path.symlink_to("gone")
+    with pytest.raises(CheckpointError, match=f"{name} is a broken link"):
+        tokenizer_from_folder(tmp_path)
 
 
 def test_an_unknown_decoder_is_refused_by_name(words):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from nybble.checkpoints.gguf_header import MAGIC
 from nybble.errors import CheckpointError, OptionError, UnsupportedError
 
 _FILE_SUFFIXES = (gguf.SUFFIX, safetensors.SUFFIX, ".bin", ".pt", ".pth", ".json")
+_WEB_ADDRESS = re.compile(r"https?://|(hf|huggingface)\.co/")
 
 
 class Location(NamedTuple):
@@ -32,6 +34,11 @@ def locate(model: str | os.PathLike[str], check_config: hub.ConfigCheck | None) 
         raise UnsupportedError(
             f"nybble cannot open Ollama names such as {quote(text)}. Give the path of the GGUF "
             "file, which `ollama show --modelfile NAME` prints after FROM."
+        )
+    if _WEB_ADDRESS.match(text):
+        raise CheckpointError(
+            f"{quote(text)} is a web address. Give a Hugging Face name such as owner/name or "
+            "owner/name:Q4_K_M, or download the model and give its path."
         )
 
     name = hub.parse_name(text) if isinstance(model, str) else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -67,8 +68,10 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer:
 def _read(path: Path) -> str | None:
     """The text of a model's file, or None if there is no such file."""
     try:
-        if not path.is_file():
+        if not os.path.lexists(path):
             return None
+        if not path.is_file():
+            raise CheckpointError(f"{path} is a broken link, or not a regular file. {_FIX}")
         if path.stat().st_size > MAX_FILE_BYTES:
             raise CheckpointError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB. {_FIX}")
         data = path.read_bytes()
@@ -77,6 +80,8 @@ def _read(path: Path) -> str | None:
         raise CheckpointError(f"Cannot read {path}: {error}. {_FIX}") from None
     if text.startswith("version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer. Run `git lfs pull` to get the file.")
+    if text[:256].lstrip().lower().startswith(("<!doctype html", "<html")):
+        raise CheckpointError(f"{path} is an HTML page. Download the file from its direct link.")
     return text
 
 
