@@ -17,6 +17,7 @@ from support.tiny import tiny_llama
         ("run m -p a -f b", "not both"),
         ("run m -p a --raw -sys b", "--raw"),
         ("run m", "no prompt"),
+        ("run m --prompt=", "no prompt"),
     ],
 )
 def test_usage_errors_exit_2(nybble, arguments, cause):
@@ -39,6 +40,10 @@ def test_bad_values_exit_1(nybble, model, flags, cause):
     out, err = nybble("run", model, "--quant", "none", *flags, status=1)
     assert out == ""
     assert re.search(f"nybble: error: .*{cause}", err)
+
+
+def test_a_bad_sampling_flag_is_refused_before_the_model_is_opened(nybble):
+    assert "top_p" in nybble("run", "absent.gguf", "-p", "Hi", "--top-p", 90, status=1)[1]
 
 
 @pytest.mark.parametrize("command", [("inspect",), ("run", "-p", "Hi")])

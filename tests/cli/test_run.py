@@ -195,3 +195,11 @@ def test_ctrl_c_exits_130(start, model):
     process.send_signal(signal.SIGINT)
     assert process.wait(60) == 130
     assert b"Traceback" not in process.stderr.read()
+
+
+@pytest.mark.parametrize(
+    ("flags", "limit"),
+    [(("-c", 64), "the context of 64 tokens"), (("--cache-budget", "50kB"), "the cache budget")],
+)
+def test_a_reply_that_is_cut_short_names_the_limit(nybble, model, flags, limit):
+    assert f"cut short: {limit} is full" in nybble("run", model, "-p", "Hi", *flags)[1]

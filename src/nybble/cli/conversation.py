@@ -71,10 +71,10 @@ class Conversation:
             dim=True,
         )
         if completion.finish_reason == "length" and n_tokens != self._options.get("max_tokens"):
-            terminal.note(
-                f"nybble: the reply was cut short: the context of {self._llm._settings.context:,} "
-                "tokens is full."
-            )
+            context = self._llm._settings.context
+            is_context_full = timings.prompt_tokens + n_tokens >= context
+            limit = f"the context of {context:,} tokens" if is_context_full else "the cache budget"
+            terminal.note(f"nybble: the reply was cut short: {limit} is full.")
 
 
 def _message(role: str, content: str) -> dict[str, str]:

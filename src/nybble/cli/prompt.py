@@ -24,10 +24,12 @@ def gather_prompt(text: str | None, file: str | None) -> str | None:
         text = _without_last_newline(read_text_file(file))
         if not text:
             raise InputError(f"{file} is empty. Write the prompt in it.")
-    if sys.stdin.isatty() and file != "-":
-        return text
-    piped = _without_last_newline(_read_standard_input(explain_wait=text is not None))
-    if not piped and text is None:
+    piped = ""
+    if file == "-" or not sys.stdin.isatty():
+        piped = _without_last_newline(_read_standard_input(explain_wait=text is not None))
+    elif text is None:
+        return None
+    if not piped and not text:
         raise click.UsageError("There is no prompt. Give one with -p, -f or a pipe.")
     return "\n\n".join(part for part in (text, piped) if part)
 

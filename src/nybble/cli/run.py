@@ -45,15 +45,18 @@ def run(
 
     from nybble.cli.chat import chat
     from nybble.cli.conversation import Conversation
+    from nybble.engine.options import read_options
     from nybble.llm import LLM
+
+    # Refuse a bad value now, not after a download or a typed message. No flag names a token id.
+    generation_options = options.given(options.GENERATION, flags)
+    read_options(generation_options, {}, n_vocab=1, where="run")
 
     with progress_bars(), LLM(model, **load_options) as llm:
         if not raw and not llm._settings.has_chat_template:
             _explain_missing_template(system_prompt)
             raw = True
-        conversation = Conversation(
-            llm, options.given(options.GENERATION, flags), system_prompt=system_prompt, raw=raw
-        )
+        conversation = Conversation(llm, generation_options, system_prompt=system_prompt, raw=raw)
         terminal.note(_describe_load(llm), dim=True)
         if prompt is None:
             chat(conversation)
