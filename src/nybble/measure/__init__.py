@@ -1,0 +1,1 @@
+"""Measurements of a model and of the machine, built on LLM."""

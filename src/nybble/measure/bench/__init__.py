@@ -1,0 +1,1 @@
+"""What `nybble bench` times, how, and against what."""

@@ -1,0 +1,91 @@
+"""The files that a benchmark writes."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nybble.errors import OptionError, ResourceError
+from nybble.measure.bench.results import Result, Spread
+
+
+def check_outputs(outputs: Sequence[Path], inputs: Iterable[Path]) -> None:
+    """Refuse, before any measuring, files that cannot or must not be written."""
+    taken = {Path(os.path.realpath(path)) for path in inputs}
+    for path in outputs:
+        real = Path(os.path.realpath(path))
+        if real in taken or (real.exists() and real.parent in taken):
+            raise OptionError(f"{path} is one of this run's other files. Choose another name.")
+        if path.exists() and not path.is_file():
+            raise OptionError(f"{path} is not an ordinary file. Give the name of a file to write.")
+        taken.add(real)
+        try:
+            tempfile.TemporaryFile(dir=real.parent).close()
+        except OSError as error:
+            raise _unwritable(path, error) from None
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Readers see the old file or the new one, never a part."""
+    real = Path(os.path.realpath(path))
+    draft = real.with_name(f".nybble-{os.urandom(6).hex()}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(real)
+    except OSError as error:
+        raise _unwritable(path, error) from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def as_csv(rows: Sequence[Mapping[str, object]]) -> bytes:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list({name: None for row in rows for name in row}))
+    writer.writeheader()
+    writer.writerows({name: _inert(cell) for name, cell in row.items()} for row in rows)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def table_rows(results: Iterable[Result], cpu: str) -> Iterator[dict[str, Any]]:
+    """One for each result, phase and peer."""
+    for result in results:
+        shared = {key: value for key, value in vars(result).items() if _is_plain(value)}
+        for phase, speed in result.speeds().items():
+            row = {**shared, "cpu": cpu, **vars(result.limits), "phase": phase}
+            row |= _flatten(speed, "")
+            for comparison in speed.against:
+                yield row | _flatten(comparison, "peer_")
+            if not speed.against:
+                yield row
+
+
+def _flatten(record: object, prefix: str) -> dict[str, Any]:
+    cells: dict[str, Any] = {}
+    for key, value in vars(record).items():
+        name = key if key in ("peer", "ratio") else prefix + key
+        if isinstance(value, Spread):
+            cells |= {name: value.median, f"{name}_min": value.min, f"{name}_max": value.max}
+        elif isinstance(value, dict):
+            cells |= {f"{name}: {part}": amount for part, amount in value.items()}
+        elif _is_plain(value):
+            cells[name] = value
+    return cells
+
+
+def _is_plain(value: object) -> bool:
+    return isinstance(value, str | int | float)
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    is_risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_risky else cell
+
+
+def _unwritable(path: Path, error: OSError) -> ResourceError:
+    return ResourceError(f"Cannot write {path}: {error.strerror}. Choose another place.")

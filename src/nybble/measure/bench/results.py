@@ -1,0 +1,132 @@
+"""What a benchmark reports. The fields are the keys of its JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, median
+
+from nybble.backends.cpu.costs import Costs
+from nybble.measure.bench.case import Phase, Workload
+from nybble.measure.bench.peers import Contest
+from nybble.measure.bench.trials import Timing
+from nybble.measure.limits import Limits
+
+
+@dataclass(frozen=True)
+class Spread:
+    median: float
+    min: float
+    max: float
+    rounds: list[float]
+
+    @classmethod
+    def of(cls, values: Iterable[float]) -> Spread:
+        rounds = list(values)
+        return cls(median(rounds), min(rounds), max(rounds), rounds)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    peer: str
+    program: str
+    settings: str
+    tokens_per_second: Spread
+    ratio: Spread  # ours over the peer's, round by round
+
+
+@dataclass(frozen=True)
+class Speed:
+    start: int  # the position of the first token timed
+    latency_seconds: Spread  # to the first token, or between two later ones
+    tokens_per_second: Spread  # summed over the batch
+    limit: str  # the field of Limits that bounds it
+    share_of_limit: float
+    seconds_per_token: dict[str, float] | None  # by operation
+    against: list[Comparison]
+
+
+@dataclass(frozen=True)
+class Result:
+    model: str
+    input_tokens: int
+    output_tokens: int
+    batch: int
+    depth: int
+    threads: int
+    isa: str
+    quant: str
+    activations: str
+    kv: str
+    load_seconds: float
+    peak_memory_bytes: int
+    limits: Limits
+    prefill: Speed | None
+    decode: Speed | None
+
+    def speeds(self) -> dict[str, Speed]:
+        both = {"prefill": self.prefill, "decode": self.decode}
+        return {phase: speed for phase, speed in both.items() if speed}
+
+    def describe_work(self) -> str:
+        return (
+            f"{self.input_tokens}-{self.output_tokens} tokens, batch {self.batch}, "
+            f"depth {self.depth}, {self.threads} thread{'s' * (self.threads != 1)}"
+        )
+
+
+def summarize(
+    phase: Phase,
+    timings: Sequence[Timing],
+    *,
+    work: Workload,
+    costs: Costs,
+    limits: Limits,
+    contests: Sequence[Contest],
+    profile: bool,
+) -> Speed:
+    n_tokens = work.n_tokens[phase]
+    rates = Spread.of(n_tokens / timing.seconds for timing in timings)
+    n_waits = 1 if phase == "prefill" else work.n_steps
+    limit, demand = _demand(phase, work, costs)
+    return Speed(
+        start=work.depth if phase == "prefill" else work.decode_start,
+        latency_seconds=Spread.of(timing.seconds / n_waits for timing in timings),
+        tokens_per_second=rates,
+        limit=limit,
+        share_of_limit=rates.median * demand / getattr(limits, limit),
+        seconds_per_token=_profile(timings, n_tokens) if profile else None,
+        against=[_compare(rates, contest, phase) for contest in contests if phase in contest.rates],
+    )
+
+
+def _demand(phase: Phase, work: Workload, costs: Costs) -> tuple[str, float]:
+    """The limit that bounds a phase, and the bytes or operations of its mean token."""
+    if phase == "prefill":
+        n_operations = (work.n_in - 1) * costs.prefill_operations + costs.decode_operations
+        return "integer_peak", n_operations / work.n_in
+    if work.batch > 1:
+        return "integer_peak", costs.decode_operations
+    n_positions = work.decode_start + (work.n_steps + 1) / 2
+    return "bandwidth", costs.weight_bytes + n_positions * costs.kv_bytes
+
+
+def _profile(timings: Sequence[Timing], n_tokens: int) -> dict[str, float]:
+    """Means, which unlike medians add up to the whole. The largest comes first."""
+    parts = {
+        name: fmean(timing.operation_seconds[name] for timing in timings)
+        for name in timings[0].operation_seconds
+    }
+    parts["sampling and Python"] = fmean(t.seconds for t in timings) - sum(parts.values())
+    return {name: parts[name] / n_tokens for name in sorted(parts, key=lambda name: -parts[name])}
+
+
+def _compare(ours: Spread, contest: Contest, phase: Phase) -> Comparison:
+    theirs = contest.rates[phase]
+    return Comparison(
+        peer=contest.peer.name,
+        program=str(contest.program.path),
+        settings=" ".join(contest.winners[phase]),
+        tokens_per_second=Spread.of(theirs),
+        ratio=Spread.of(a / b for a, b in zip(ours.rounds, theirs, strict=True)),
+    )

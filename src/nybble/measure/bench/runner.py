@@ -1,0 +1,112 @@
+"""Checking a case, then running its rounds in turn with the peers'."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+from nybble.checkpoints import open_checkpoint
+from nybble.errors import OptionError
+from nybble.measure.bench.case import Case, Phase
+from nybble.measure.bench.peers import Contest, Peer, show_rates
+from nybble.measure.bench.programs import Job
+from nybble.measure.bench.results import Result, summarize
+from nybble.measure.bench.worker import start_worker
+from nybble.measure.limits import Limits, measure_limits
+from nybble.models import describe, describe_config
+from nybble.reporting import say_once
+
+_BRIEF_PREFILL_S = 0.25
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a model's headers say."""
+
+    name: str
+    path: Path
+    is_gguf: bool
+    is_quantized: bool
+    context: int
+
+
+def find_subject(model: str) -> Subject:
+    """Downloads the model if need be, so that no load time includes that."""
+    with open_checkpoint(model, check_config=describe_config) as found:
+        context = describe(found).context
+        return Subject(found.name, found.path, found.format == "gguf", found.is_quantized, context)
+
+
+def check_case(case: Case, subject: Subject, peers: Sequence[Peer]) -> None:
+    """Refuse now what would otherwise fail after minutes of measuring."""
+    work = case.workload
+    context = case.load_options.get("context", subject.context)
+    if work.context > context:
+        raise OptionError(
+            f"{work.n_in}-{work.n_out} tokens at depth {work.depth} need a context of "
+            f"{work.context}, but {subject.name} has {context}. Raise it with -c."
+        )
+    if peers and not subject.is_gguf:
+        raise OptionError(f"--against needs a GGUF file for both engines, not {subject.name}.")
+    if peers and "," in str(subject.path.absolute()):
+        raise OptionError(f"llama-bench splits paths at commas. Move or rename {subject.path}.")
+    for peer in peers:
+        if len(peer.program(work).phases(work)) < len(work.n_tokens):
+            say_once(f"{peer.name} cannot time a prompt at a depth, so only decoding is compared.")
+
+
+def run_case(
+    case: Case,
+    subject: Subject,
+    peers: Sequence[Peer] = (),
+    *,
+    profile: bool = False,
+    tell: Callable[[str], None] = lambda line: None,
+) -> Result:
+    """`tell` gets a line of progress after each run."""
+    work = case.workload
+    contests = [Contest(peer, work) for peer in peers]
+    trials = []
+    with start_worker(case) as worker:
+        settings = worker.settings
+        before = measure_limits(settings.threads)
+        for index in range(case.rounds):
+            trials.append(trial := worker.run_trial())
+            rates: dict[Phase, float] = {p: work.n_tokens[p] / trial[p].seconds for p in trial}
+            tell(f"round {index + 1} of {case.rounds}: {show_rates(rates)}")
+            is_brief = "prefill" in trial and trials[0]["prefill"].seconds < _BRIEF_PREFILL_S
+            job = Job(subject.path.absolute(), settings.threads, work, is_brief)
+            for contest in contests:
+                contest.run_round(job, lambda line: tell(f"  {line}"))
+    # A disturbed measurement would flatter the shares, so the better of two counts.
+    limits = Limits(*map(max, astuple(before), astuple(measure_limits(settings.threads))))
+    speeds = {
+        phase: summarize(
+            phase,
+            [trial[phase] for trial in trials],
+            work=work,
+            costs=settings.costs,
+            limits=limits,
+            contests=contests,
+            profile=profile,
+        )
+        for phase in work.n_tokens
+    }
+    return Result(
+        model=case.label or subject.name,
+        input_tokens=work.n_in,
+        output_tokens=work.n_out,
+        batch=work.batch,
+        depth=work.depth,
+        threads=settings.threads,
+        isa=settings.isa,
+        quant=settings.quant,
+        activations=settings.activations,
+        kv=settings.kv,
+        load_seconds=worker.load_seconds,
+        peak_memory_bytes=worker.peak_memory,
+        limits=limits,
+        prefill=speeds.get("prefill"),
+        decode=speeds.get("decode"),
+    )
