@@ -21,7 +21,7 @@ requirements = $(BIN)/python -c 'import functools, operator, sys, tomli; \
 	project = tomli.load(open("pyproject.toml", "rb")); \
 	print(*functools.reduce(operator.getitem, sys.argv[1:], project), sep="\n")' $(1)
 
-.PHONY: build run test test-native lint format clean
+.PHONY: build run test test-native test-cross lint format clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -36,10 +36,15 @@ test: build $(VENV)/test.txt
 test-native: $(VENV)/build.txt
 	$(WITH_TOOLS) bash tests/core/run_native.sh
 
+test-cross: $(VENV)/cross.txt
+	$(WITH_TOOLS) bash tests/core/cross.sh
+
 lint: $(VENV)/lint.txt
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	for platform in linux darwin win32; do \
+		$(BIN)/mypy --platform $$platform --cache-dir .mypy_cache/$$platform || exit; \
+	done
 	PYTHONPATH=src $(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 
@@ -77,4 +82,9 @@ $(VENV)/test.txt: $(VENV)/build.txt
 
 $(VENV)/lint.txt: $(VENV)/build.txt
 	$(call requirements,project optional-dependencies lint) >$@
+	$(call requirements,project optional-dependencies plot) >>$@
+	$(PIP) install --quiet -r $@
+
+$(VENV)/cross.txt: $(VENV)/build.txt
+	$(call requirements,project optional-dependencies cross) >$@
 	$(PIP) install --quiet -r $@
