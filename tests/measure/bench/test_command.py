@@ -1,0 +1,106 @@
+import csv
+import os
+import sys
+
+import gguf
+import numpy as np
+import pytest
+
+from nybble import LLM, NybbleError
+from nybble.measure.bench import synthetic
+from nybble.measure.bench.synthetic import Shape, write_model
+
+
+def test_shares_follow_from_the_rates_and_the_shape(bench, model):
+    report = bench(model, "--in-out", "20-5", "--batch", "1,2", "-d", 10, "--profile", "--json")
+    alone, batch = report["results"]
+    assert report["machine"]["logical_cores"] == os.cpu_count()
+    # The model has one layer, in which a prompt's tokens but the last need only K and V.
+    n_kv, n_all = 2 * 256 * 64, 2 * 256 * 64 + 5 * 256 * 256 + 512 * 256
+    n_bytes = n_all * 18 / 32 + np.mean([31, 32, 33, 34]) * 2 * 64 * 2
+    for speed, n_tokens, n_waits, demand in [
+        (alone["prefill"], 20, 1, 2 * (19 * n_kv + n_all) / 20 / 1e11),
+        (alone["decode"], 4, 4, n_bytes / 1e10),
+        (batch["prefill"], 40, 1, 2 * (19 * n_kv + n_all) / 20 / 1e11),
+        (batch["decode"], 8, 4, 2 * n_all / 1e11),
+    ]:
+        rate, seconds = speed["tokens_per_second"], np.array(speed["latency_seconds"]["rounds"])
+        assert [rate["min"], rate["median"], rate["max"]] == sorted(rate["rounds"])
+        assert rate["rounds"] == pytest.approx(n_tokens / (n_waits * seconds))
+        assert speed["share_of_limit"] == pytest.approx(rate["median"] * demand)
+        parts = speed["seconds_per_token"]
+        assert sum(parts.values()) == pytest.approx(n_waits * seconds.mean() / n_tokens)
+        assert min(parts.values()) >= 0 < parts["attention"]
+
+
+def test_peak_memory_is_each_models_own(bench, model, tmp_path):
+    large = tmp_path / "=large.gguf"
+    write_model(large, Shape(n_layers=2, n_vocab=512))
+    ballast = np.ones(300_000_000, np.uint8)
+    table = tmp_path / "table.csv"
+    text = bench(large, model, "--in-out", "2-0", "-r", 1, "--csv", table)
+    first, second = csv.DictReader(table.read_text().splitlines())
+    assert (first["model"], second["model"]) == ("'=large", "small")
+    peaks = [int(row["peak_memory_bytes"]) for row in (first, second)]
+    assert peaks[1] + 0.9 * large.stat().st_size < peaks[0] < ballast.nbytes
+    assert "small: 2-0 tokens, batch 1, depth 0" in text
+    assert "of the integer peak of 100 GOPS" in text
+
+
+def test_with_no_model_a_temporary_one_is_timed(bench, monkeypatch, tmp_path):
+    def write_small(path, shape):
+        assert sum(np.prod(sizes) for sizes in shape.tensors().values()) * 18 / 32 > 2 * 2**27
+        write_model(path, Shape(1, 256, 256, 1, 512))
+
+    monkeypatch.setattr(synthetic, "largest_cache_bytes", lambda: 2**27)
+    monkeypatch.setattr(synthetic, "write_model", write_small)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    results = bench("--in-out", "0-3", "-t", "1,2", "-r", 1, "--json")["results"]
+    assert [(result["threads"], result["prefill"]) for result in results] == [(1, None), (2, None)]
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_synthetic_model_is_sound_gguf(model):
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(model).tensors}
+    head = tensors["output.weight"]
+    weights = gguf.dequantize(head.data, head.tensor_type)
+    assert (head.tensor_type.name, weights.shape) == ("Q4_0", (512, 256))
+    assert weights.std() == pytest.approx(256**-0.5, rel=0.02)
+    assert head.data_offset + head.n_bytes == model.stat().st_size
+    with LLM(model) as llm:
+        assert llm.logits([1, 2, 3]).std() == pytest.approx(1, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *("--in-out 5", "--in-out 0-0", "--in-out 1-2,", "--batch 0", "--batch 65", "-t x"),
+        *("-d -1", "-r 0", "--config c.yaml"),
+    ],
+)
+def test_bad_flags_are_usage_errors(bench, model, flags):
+    assert flags.split()[0] in bench(model, *flags.split(), status=2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--in-out 60-8 -c 64", "need a context of 68"),
+        ("--csv {model}", "other files"),
+        ("--csv {folder}", "not an ordinary file"),
+        ("--csv {folder}/absent/table.csv", "Cannot write"),
+        ("--plot plot.txt", "ends in .png"),
+        ("--against {folder}", "no llama-bench"),
+        ("--peer-args x", "for 0 of --against"),
+        ("--kv int3", "kv must be"),
+    ],
+)
+def test_refusals_name_the_cause(bench, model, tmp_path, flags, message):
+    with pytest.raises(NybbleError, match=message):
+        bench(model, *(word.format(model=model, folder=tmp_path) for word in flags.split()))
+
+
+def test_a_plot_without_matplotlib_is_refused_first(bench, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(NybbleError, match=r"nybble\[plot\]"):
+        bench("absent.gguf", "--plot", "plot.png")
