@@ -25,10 +25,11 @@ if words == ["--help"]:
     sys.exit()
 
 with open(os.path.join(folder, "calls"), "a") as log:
+    is_first = log.tell() == 0
     print(*words[2:], file=log)
 if kind == "failing":
     sys.exit("noise\n" * 50 + "error: failed to load model")
-if kind == "mute":
+if kind == "mute" or (kind == "hasty" and is_first):
     sys.exit()
 if kind == "stuck":
     with open(os.path.join(folder, "draft"), "w") as draft:

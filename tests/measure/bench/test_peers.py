@@ -49,7 +49,7 @@ def test_ik_llama_repacks_and_reaches_a_depth_by_its_own_flag(fake_peer):
     assert fake.calls()[4:] == ["-t 2 -p 0 -n 0 -gp 100,4 -r 1 -o json -fa 0 -rtr 1"]
 
 
-@pytest.mark.parametrize(("kind", "factor"), [("llama", 1), ("ik", 3)])
+@pytest.mark.parametrize(("kind", "factor"), [("llama", 1), ("ik", 3), ("hasty", 1)])
 def test_a_batch_goes_to_the_batched_program(fake_peer, kind, factor):
     fake = fake_peer(kind)
     contest = compete(fake, Workload(300, 9, batch=8), rounds=1)

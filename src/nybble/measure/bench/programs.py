@@ -7,6 +7,7 @@ import re
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from math import isfinite
@@ -35,6 +36,8 @@ class Job:
 
 
 class Program(ABC):
+    _attempts = 1  # at a run that succeeds but prints no result
+
     def __init__(self, path: Path, required_flag: str) -> None:
         self.path = path
         done = self._execute(["--help"], timeout_s=_HELP_TIMEOUT_S)
@@ -58,16 +61,15 @@ class Program(ABC):
     def rates(self, job: Job, settings: Arguments, phases: Collection[Phase]) -> dict[Phase, float]:
         """Tokens a second, from one process. Raises PeerError."""
         arguments = ["-m", job.path, "-t", job.threads, *self._arguments(job, phases), *settings]
-        done = self._execute(arguments)
-        if done.returncode:
-            raise self._failure(f"ended with status {done.returncode}", done)
-        try:
-            rates = {phase: max(self._read(done, job.workload, phase)) for phase in phases}
-        except (ValueError, LookupError, TypeError):
-            raise self._failure("printed no result that nybble can read", done) from None
-        if not all(isfinite(rate) and rate > 0 for rate in rates.values()):
-            raise self._failure("printed a rate that is not a positive number", done)
-        return rates
+        for _ in range(self._attempts):
+            done = self._execute(arguments)
+            if done.returncode:
+                raise self._failure(f"ended with status {done.returncode}", done)
+            with suppress(ValueError, LookupError, TypeError):
+                rates = {phase: max(self._read(done, job.workload, phase)) for phase in phases}
+                if all(isfinite(rate) and rate > 0 for rate in rates.values()):
+                    return rates
+        raise self._failure("printed no result that nybble can read", done)
 
     @abstractmethod
     def _arguments(self, job: Job, phases: Collection[Phase]) -> list[object]: ...
@@ -155,6 +157,8 @@ class LlamaBench(Program):
 
 
 class BatchedBench(Program):
+    _attempts = 3  # it prints from a logging thread, which its exit does not wait for
+
     def __init__(self, path: Path) -> None:
         super().__init__(path, "-npl")
 
