@@ -72,12 +72,12 @@ class LLM:
         cache_budget: bytes, or text such as "3.5GB", for KV pages and saved prefixes.
         chat_template: a name, a file or Jinja text, in place of the model's own.
         """
-        from nybble.loading import load  # its readers would double the time to import this class
+        # Its readers would double the time to import this class.
+        from nybble.loading import check_options, load
 
         refuse_unknown(unknown, _LOAD_OPTIONS, "LLM()")
         self._model: Model | None
-        self._model, self._settings = load(
-            model,
+        options = check_options(
             quant=quant,
             activations=activations,
             kv=kv,
@@ -86,6 +86,7 @@ class LLM:
             cache_budget=cache_budget,
             chat_template=chat_template,
         )
+        self._model, self._settings = load(model, options)
 
     def tokenize(self, text: str, **unknown: Any) -> list[int]:
         """The token ids of `text`, as `generate` would see it."""

@@ -9,10 +9,12 @@ from time import perf_counter
 from nybble.backends.base import Backend
 from nybble.backends.cpu import CpuBackend, choose_isa, kv_bytes_per_token, packed_bytes
 from nybble.backends.cpu.costs import Costs, count_costs
+from nybble.backends.cpu.isa import warn_of_slow_kernels
 from nybble.checkpoints import Checkpoint, open_checkpoint
 from nybble.engine.checks import choice, show, whole_number
 from nybble.engine.engine import Engine
 from nybble.engine.model import Model
+from nybble.engine.pace import PaceWatch
 from nybble.errors import OptionError
 from nybble.machine import (
     ThreadChoice,
@@ -20,8 +22,10 @@ from nybble.machine import (
     default_threads,
     format_bytes,
     parse_bytes,
+    place_threads,
     usable_cpus,
 )
+from nybble.machine.threads import find_pinning_variable
 from nybble.models import build_plan, count_parameters, describe, describe_config
 from nybble.models.plan import Plan
 from nybble.models.spec import Spec
@@ -36,6 +40,7 @@ MAX_CONTEXT = 2**24  # rotary angles take positions as float32, which is exact u
 _INT4_FROM_PARAMETERS = 1_000_000_000
 _CACHE_SHARE_OF_FREE_MEMORY = 0.8
 _DEFAULT_SAVED_BYTES = 512_000_000
+_LEAST_WATCHED_BYTES = 64_000_000  # a smaller model's speed says little about the machine
 
 
 @dataclass(frozen=True)
@@ -56,8 +61,37 @@ class Settings:
     costs: Costs
 
 
-def load(
-    model: str | os.PathLike[str],
+@dataclass(frozen=True)
+class LoadOptions:
+    """The load options, checked as far as they can be without the model."""
+
+    quant: str
+    activations: str
+    kv: str
+    threads: ThreadChoice
+    context: int | None
+    cache_budget: int | None
+    chat_template: str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True)
+class Intent:
+    """What loading a checkpoint would do. Working it out reads no weights."""
+
+    plan: Plan
+    quant: str
+    context: int
+    threads: ThreadChoice
+    weight_bytes: int
+    token_bytes: int  # in the KV cache
+    cache_bytes: int  # for a full context, within the budget
+
+    def fitting_context(self, free_bytes: int) -> int:
+        room = int((free_bytes - self.weight_bytes) * _CACHE_SHARE_OF_FREE_MEMORY)
+        return max(0, room // self.token_bytes)
+
+
+def check_options(
     *,
     quant: object,
     activations: object,
@@ -66,42 +100,69 @@ def load(
     context: object,
     cache_budget: int | str | None,
     chat_template: str | os.PathLike[str] | None,
-) -> tuple[Model, Settings]:
-    """Everything that can be refused is checked before the weights are read."""
-    started = perf_counter()
-    if not isinstance(model, str | os.PathLike):
-        raise OptionError(f"model must be a hub name or a path, not {show(model)}.")
-    quant = choice("quant", quant, QUANTS)
-    activations = choice("activations", activations, ACTIVATIONS)
-    kv = choice("kv", kv, KV_TYPES)
-    thread_choice = _choose_threads(threads)
-    asked_context = None if context is None else whole_number("context", context, 1, MAX_CONTEXT)
-    budget = None if cache_budget is None else parse_bytes(cache_budget, "cache_budget")
+) -> LoadOptions:
     if not isinstance(chat_template, str | os.PathLike | None):
         raise OptionError(
             f"chat_template must be a name, a file or Jinja text, not {show(chat_template)}."
         )
-    choose_isa()
+    return LoadOptions(
+        quant=choice("quant", quant, QUANTS),
+        activations=choice("activations", activations, ACTIVATIONS),
+        kv=choice("kv", kv, KV_TYPES),
+        threads=_choose_threads(threads),
+        context=None if context is None else whole_number("context", context, 1, MAX_CONTEXT),
+        cache_budget=None if cache_budget is None else parse_bytes(cache_budget, "cache_budget"),
+        chat_template=chat_template,
+    )
+
+
+def form_intent(checkpoint: Checkpoint, options: LoadOptions) -> Intent:
+    spec = describe(checkpoint)
+    plan = build_plan(spec, checkpoint)
+    quant = resolve_quant(options.quant, checkpoint, count_parameters(plan), options.activations)
+    context = _choose_context(options.context, spec, checkpoint.name)
+    weight_bytes, token_bytes = packed_bytes(plan, quant), kv_bytes_per_token(plan, options.kv)
+    cache_bytes = context * token_bytes
+    if options.cache_budget is not None:
+        cache_bytes = min(cache_bytes, options.cache_budget)
+    threads = place_threads(options.threads, weight_bytes)
+    return Intent(plan, quant, context, threads, weight_bytes, token_bytes, cache_bytes)
+
+
+def load(model: str | os.PathLike[str], options: LoadOptions) -> tuple[Model, Settings]:
+    """Everything that can be refused is checked before the weights are read."""
+    started = perf_counter()
+    if not isinstance(model, str | os.PathLike):
+        raise OptionError(f"model must be a hub name or a path, not {show(model)}.")
+    isa = choose_isa()
+    n_cpus = usable_cpus()
+    _warn_about_threads(options.threads, n_cpus)
 
     with open_checkpoint(model, check_config=describe_config) as checkpoint:
-        spec = describe(checkpoint)
-        plan = build_plan(spec, checkpoint)
-        chosen_quant = resolve_quant(quant, checkpoint, count_parameters(plan), activations)
-        context = _choose_context(asked_context, spec, checkpoint.name)
+        intent = form_intent(checkpoint, options)
         tokenizer = read_tokenizer(checkpoint)
-        template = choose_template(chat_template, tokenizer)
-        if quant == "auto" and chosen_quant != "none":
+        template = choose_template(options.chat_template, tokenizer)
+        if options.quant == "auto" and intent.quant != "none":
             say_once(
-                f"quantizing {checkpoint.name} to {chosen_quant}. "
+                f"quantizing {checkpoint.name} to {intent.quant}. "
                 'Set quant to "none" to keep its weights as they are.'
             )
-        _warn_if_too_large(checkpoint.name, plan, chosen_quant, kv, context, budget)
-        costs = count_costs(plan, chosen_quant, kv)
+        _warn_if_too_large(checkpoint.name, intent)
+        warn_of_slow_kernels(isa)
+        costs = count_costs(intent.plan, intent.quant, options.kv)
         backend = CpuBackend(
-            plan, quant=chosen_quant, activations=activations, threads=thread_choice.count, kv=kv
+            intent.plan,
+            quant=intent.quant,
+            activations=options.activations,
+            threads=intent.threads.count,
+            kv=options.kv,
+            cpus=intent.threads.cpus,
         )
         try:
-            engine = Engine(backend, *_page_limits(backend, budget))
+            pace = None
+            if costs.weight_bytes >= _LEAST_WATCHED_BYTES:
+                pace = PaceWatch(backend.core_seconds, min(backend.threads, n_cpus))
+            engine = Engine(backend, *_page_limits(backend, options.cache_budget), pace)
         except BaseException:
             backend.close()
             raise
@@ -110,22 +171,22 @@ def load(
             engine=engine,
             tokenizer=tokenizer,
             template=template,
-            context=context,
+            context=intent.context,
             end_tokens=checkpoint.end_tokens | tokenizer.end_tokens,
             sampling_defaults=dict(checkpoint.sampling_defaults),
         )
     return loaded, Settings(
-        quant=chosen_quant,
-        activations=activations,
-        kv=kv,
+        quant=intent.quant,
+        activations=options.activations,
+        kv=options.kv,
         isa=backend.isa,
         threads=backend.threads,
-        threads_reason=thread_choice.reason,
-        context=context,
+        threads_reason=intent.threads.reason,
+        context=intent.context,
         has_chat_template=template is not None,
         load_seconds=perf_counter() - started,
         n_vocab=backend.n_vocab,
-        weight_bytes=backend.weight_bytes,
+        weight_bytes=intent.weight_bytes,
         costs=costs,
     )
 
@@ -153,12 +214,21 @@ def _choose_threads(threads: object) -> ThreadChoice:
     if threads is None:
         return default_threads()
     count = whole_number("threads", threads, 1, MAX_THREADS)
-    if count > (n_cpus := usable_cpus()):
+    return ThreadChoice(count, "the threads option", is_asked=True)
+
+
+def _warn_about_threads(threads: ThreadChoice, n_cpus: int) -> None:
+    if threads.count > n_cpus:
         say_once(
-            f"{count} threads were asked for, but this process can use only {n_cpus} "
+            f"{threads.count} threads were asked for, but this process can use only {n_cpus} "
             f"CPU{'s' * (n_cpus != 1)}. Fewer threads will be faster."
         )
-    return ThreadChoice(count, "the threads option")
+    variable = find_pinning_variable(os.environ)
+    if variable and n_cpus < (os.cpu_count() or 1) and default_threads().count == 1:
+        say_once(
+            f"this thread may use only one core, probably because {variable} made a library such "
+            f"as torch pin it. Unset {variable}, or restore the CPU mask after that import."
+        )
 
 
 def _choose_context(asked: int | None, spec: Spec, name: str) -> int:
@@ -184,15 +254,11 @@ def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     return tokenizer_from_folder(checkpoint.path)
 
 
-def _warn_if_too_large(
-    name: str, plan: Plan, quant: str, kv: str, context: int, budget: int | None
-) -> None:
-    free, weights = available_memory(), packed_bytes(plan, quant)
-    token_bytes = kv_bytes_per_token(plan, kv)
-    cache = context * token_bytes if budget is None else min(context * token_bytes, budget)
+def _warn_if_too_large(name: str, intent: Intent) -> None:
+    free, weights, cache = available_memory(), intent.weight_bytes, intent.cache_bytes
     if weights + cache <= free:
         return
-    n_fitting = int((free - weights) * _CACHE_SHARE_OF_FREE_MEMORY) // token_bytes
+    n_fitting = intent.fitting_context(free)
     fix = f"A context of {n_fitting} fits" if n_fitting > 0 else "Use fewer bits or a smaller model"
     say_once(
         f"{name} needs {format_bytes(weights)} for weights and {format_bytes(cache)} for a full "
@@ -205,9 +271,13 @@ def _page_limits(backend: Backend, budget: int | None) -> tuple[int, int]:
     if budget is None:
         n_pages = int(available_memory() * _CACHE_SHARE_OF_FREE_MEMORY) // backend.page_bytes
         return max(n_pages, 1), _DEFAULT_SAVED_BYTES // backend.page_bytes
-    if budget < backend.page_bytes:
-        raise OptionError(
-            f"cache_budget is {budget} bytes, but one page of {backend.page_tokens} tokens takes "
-            f"{backend.page_bytes} for this model. Raise it or leave it out."
-        )
+    check_budget(budget, backend.page_tokens, backend.page_bytes)
     return budget // backend.page_bytes, budget // backend.page_bytes
+
+
+def check_budget(budget: int | None, page_tokens: int, page_bytes: int) -> None:
+    if budget is not None and budget < page_bytes:
+        raise OptionError(
+            f"cache_budget is {budget} bytes, but one page of {page_tokens} tokens takes "
+            f"{page_bytes} for this model. Raise it or leave it out."
+        )

@@ -3,13 +3,13 @@ import subprocess
 import sys
 
 import pytest
+from support.fake_machine import CPUS, stage
 
 from nybble.machine import available_memory, default_threads, usable_cpus
 from nybble.machine.linux import read_available_memory, read_processors
 from nybble.machine.threads import choose_threads
 
 GIB = 2**30
-CPUS = "sys/devices/system/cpu"
 V2 = {
     "proc/self/cgroup": "0::/jobs/mine",
     "proc/self/mountinfo": "22 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw\n"
@@ -39,13 +39,6 @@ def siblings(*lists):
 
 def capacities(*values):
     return {f"{CPUS}/cpu{i}/cpu_capacity": value for i, value in enumerate(values)}
-
-
-def stage(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(f"{text}\n")
-    return root
 
 
 def choice(root, files, allowed=range(8)):

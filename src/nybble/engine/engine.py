@@ -16,6 +16,7 @@ from threading import Lock, Thread, current_thread, get_ident
 from weakref import WeakSet
 
 from nybble.backends.base import Backend
+from nybble.engine.pace import PaceWatch
 from nybble.engine.requests import Call
 from nybble.engine.scheduler import Scheduler
 from nybble.errors import ClosedError, NybbleError, ResourceError
@@ -25,9 +26,14 @@ _HOLDER = 0
 
 
 class Engine:
-    """Owns the back end, which is closed by `close` or with the last reference to the engine."""
+    """Owns the back end, which is closed by `close` or with the last reference to the engine.
 
-    def __init__(self, backend: Backend, max_pages: int, max_saved: int) -> None:
+    Without `pace` it gives no notices about speed.
+    """
+
+    def __init__(
+        self, backend: Backend, max_pages: int, max_saved: int, pace: PaceWatch | None = None
+    ) -> None:
         self._scheduler: Scheduler | None = None
         self.n_vocab = backend.n_vocab
         self.capacity = max_pages * backend.page_tokens  # the longest sequence that fits
@@ -41,7 +47,7 @@ class Engine:
         self._stand_in: Thread | None = None
         self._stand_in_active = False
         self._stand_in_lock = Lock()
-        self._scheduler = Scheduler(backend, max_pages, max_saved)
+        self._scheduler = Scheduler(backend, max_pages, max_saved, pace)
         self._inbox = self._scheduler.inbox
         _engines.add(self)
 

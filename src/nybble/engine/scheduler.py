@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from nybble import _core
 from nybble.backends.base import Backend, Chunk
 from nybble.engine.options import PENALTY_WINDOW
+from nybble.engine.pace import PaceWatch
 from nybble.engine.pages import PageCache
 from nybble.engine.requests import Call, Request
 from nybble.engine.results import FinishReason, TokenLogprob
+from nybble.engine.reuse import ReuseWatch
 from nybble.engine.roster import MAX_RUNNING, Roster
 from nybble.errors import CheckpointError
 from nybble.reporting import say_once
@@ -35,7 +37,9 @@ class Scheduler:
     requests' tokens, which gives the same bits.
     """
 
-    def __init__(self, backend: Backend, max_pages: int, max_saved: int) -> None:
+    def __init__(
+        self, backend: Backend, max_pages: int, max_saved: int, pace: PaceWatch | None
+    ) -> None:
         self.inbox: deque[Call] = deque()  # calls to review
         self.stopping = False
         self.backend = backend
@@ -46,6 +50,8 @@ class Scheduler:
         self._logits = np.empty((MAX_RUNNING, backend.n_vocab), np.float32)
         self._rows: list[NDArray[np.float32]] = list(self._logits)
         self._shared_tokens = MIN_SHARED_TOKENS
+        self._pace = pace
+        self._reuse = ReuseWatch(backend.page_bytes / backend.page_tokens) if pace else None
         self._torn = False
 
     @property
@@ -73,9 +79,15 @@ class Scheduler:
         logits = self._plan(batch, chunks)
         self._torn = False
         if chunks and self.backend.step(chunks, logits, lambda: self._should_stop(batch, driver)):
+            computed = perf_counter()
             self._torn = True
             self._record(batch, logits is self._logits, started)
             self._torn = False
+            if self._pace is not None:
+                request, _, n_tokens = batch[0]
+                is_lone_token = len(batch) == n_tokens == 1 and request.n_decode_steps
+                position = chunks[0][1] if is_lone_token else None
+                self._pace.record(position, started, computed, perf_counter())
 
     def _plan(self, batch: Batch, chunks: list[Chunk]) -> NDArray[np.float32]:
         """Fill both lists, single tokens first, and return where the logits go."""
@@ -188,6 +200,8 @@ class Scheduler:
         if request.first_token_at is None:
             request.first_token_at = now
             request.prefill_seconds += now - started
+            if self._reuse is not None:
+                self._reuse.record(tokens, request.n_cached or 0)
         else:
             request.decode_seconds += now - started
             request.n_decode_steps += 1

@@ -1,8 +1,9 @@
 """What this process may use of the machine. Nothing is cached: limits can change while it runs."""
 
 from nybble.machine.description import describe, peak_memory
+from nybble.machine.numa import place_threads, run_on
 from nybble.machine.sizes import format_bytes, parse_bytes
-from nybble.machine.system import available_memory, default_threads, usable_cpus
+from nybble.machine.system import available_memory, default_threads, read_processors, usable_cpus
 from nybble.machine.threads import ThreadChoice
 
 __all__ = [
@@ -13,5 +14,8 @@ __all__ = [
     "format_bytes",
     "parse_bytes",
     "peak_memory",
+    "place_threads",
+    "read_processors",
+    "run_on",
     "usable_cpus",
 ]

@@ -27,6 +27,13 @@ def cpu_quota(root: Path) -> float | None:
     return min(quotas, default=None)
 
 
+def throttled_periods(root: Path) -> tuple[int, int]:
+    """The quota periods so far in which a group ran out of time, and all periods."""
+    stats = [read_table(folder / "cpu.stat") for folder in _group_folders(root, "cpu")]
+    pairs = [(stat.get("nr_throttled", 0), stat.get("nr_periods", 0)) for stat in stats]
+    return max(pairs, default=(0, 0))
+
+
 def memory_headroom(root: Path) -> int | None:
     """The fewest bytes left under any limit once its file cache is reclaimed, or None."""
     headrooms = []
@@ -75,10 +82,10 @@ def _mounts(root: Path, controllers: str) -> list[_Mount]:
             continue
         is_v1 = kind[0] == "cgroup" and set(controllers.split(",")) <= set(kind[-1].split(","))
         if is_v1 or (kind[0] == "cgroup2" and not controllers):
-            mounts.append(_Mount(_unescape(place[3]), _unescape(place[4])))
+            mounts.append(_Mount(unescape(place[3]), unescape(place[4])))
     return mounts or [_Mount("/", f"/sys/fs/cgroup/{controllers}")]
 
 
-def _unescape(field: str) -> str:
+def unescape(field: str) -> str:
     """mountinfo writes spaces and backslashes in octal."""
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
-from nybble.machine import cgroups
+from nybble.machine import cgroups, portable
 from nybble.machine.sysfs import read_cpu_list, read_number, read_table
 from nybble.machine.threads import Processors, count_fast
 
@@ -16,11 +16,18 @@ from nybble.machine.threads import Processors, count_fast
 _FAST_SHARE_OF_CAPACITY = 0.6
 
 
+def read_affinity() -> frozenset[int]:
+    """The calling thread's mask."""
+    cpus: Collection[int] = ()
+    if sys.platform == "linux":
+        cpus = os.sched_getaffinity(0)
+    return frozenset(cpus)
+
+
 def read_processors(root: Path = Path("/"), allowed: Collection[int] | None = None) -> Processors:
     """`allowed` replaces this process's affinity mask."""
     if allowed is None:
-        assert sys.platform == "linux"
-        allowed = os.sched_getaffinity(0)
+        allowed = read_affinity()
     folder = root / "sys/devices/system/cpu"
     slow = read_cpu_list(root / "sys/devices/cpu_atom/cpus") or _low_capacity(folder, allowed)
     is_fast: dict[frozenset[int], bool] = {}
@@ -42,8 +49,10 @@ def read_available_memory(root: Path = Path("/")) -> int:
         available = 1024 * kilobytes["MemAvailable"]
     elif "MemFree" in kilobytes:
         available = 1024 * (kilobytes["MemFree"] + kilobytes.get("Cached", 0))
-    else:
+    elif sys.platform == "linux":
         available = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        available = portable.read_available_memory()
     headroom = cgroups.memory_headroom(root)
     return available if headroom is None else min(available, headroom)
 

@@ -27,9 +27,13 @@ def read_table(path: Path) -> dict[str, int]:
 
 
 def read_cpu_list(path: Path) -> frozenset[int]:
+    return parse_list(read_text(path))
+
+
+def parse_list(text: str) -> frozenset[int]:
     """A list such as "0-3,8"."""
     cpus: set[int] = set()
-    for part in read_text(path).split(","):
+    for part in text.split(","):
         ends = part.split("-")
         if all(end.isdecimal() for end in ends):
             cpus.update(range(int(ends[0]), int(ends[-1]) + 1))

@@ -20,6 +20,9 @@ else:
         from nybble.machine.portable import read_processors
 
 
+__all__ = ["available_memory", "default_threads", "read_processors", "usable_cpus"]
+
+
 def default_threads() -> ThreadChoice:
     """One thread for each performance core that the affinity mask and the CPU quota allow."""
     return choose_threads(read_processors())

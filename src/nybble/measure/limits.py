@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nybble.backends.cpu.probes import sample_bandwidth, sample_integer_peak
-from nybble.machine import available_memory
+from nybble.machine import ThreadChoice, available_memory, place_threads, run_on
 from nybble.machine.description import largest_cache_bytes
 
 _LEAST_BYTES, _MOST_BYTES = 256 << 20, 2 << 30
@@ -23,8 +23,10 @@ class Limits:
 
 def measure_limits(threads: int, seconds: float = 0.4) -> Limits:
     """What `threads` threads reach at their best, sampled for `seconds` in all."""
-    reading = sample_bandwidth(threads, seconds * _SHARE_FOR_BANDWIDTH, bytes_beyond_caches())
-    multiplying = sample_integer_peak(threads, seconds * (1 - _SHARE_FOR_BANDWIDTH))
+    n_bytes = bytes_beyond_caches()
+    cpus = place_threads(ThreadChoice(threads, "", is_asked=True), n_bytes).cpus  # as a model's
+    reading = run_on(cpus, sample_bandwidth, threads, seconds * _SHARE_FOR_BANDWIDTH, n_bytes)
+    multiplying = run_on(cpus, sample_integer_peak, threads, seconds * (1 - _SHARE_FOR_BANDWIDTH))
     return Limits(_near_best(reading), _near_best(multiplying))
 
 

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nybble import _core
 from nybble.backends.base import Chunk
-from nybble.backends.cpu.isa import choose_isa, warn_of_slow_kernels
-from nybble.backends.cpu.probes import sample_reading
+from nybble.backends.cpu.isa import choose_isa
 from nybble.backends.cpu.program import label_operation, translate
 from nybble.backends.cpu.weights import pack_weights, packed_bytes
 from nybble.errors import ClosedError, OptionError, ResourceError, UnsupportedError
-from nybble.machine import format_bytes
-from nybble.models.plan import KVSlot, Plan, StoreKV
+from nybble.machine import format_bytes, run_on
+from nybble.models.plan import Attend, KVSlot, Plan, StoreKV
 
 
 def _slots(plan: Plan) -> set[KVSlot]:
@@ -43,13 +41,23 @@ def _start_workers(isa: str, threads: int) -> _core.Workers:
 
 
 class CpuBackend:
-    """Implements Backend. `quant` applies to float matrices; others are repacked without loss."""
+    """Implements Backend. `quant` applies to float matrices; others are repacked without loss.
+
+    With `cpus`, all work is done on those CPUs, and so all memory comes from their NUMA node.
+    """
 
     page_tokens = _core.PAGE_TOKENS
     max_step_tokens = _core.MAX_STEP_TOKENS
 
     def __init__(
-        self, plan: Plan, *, quant: str, activations: str, threads: int, kv: str = "float16"
+        self,
+        plan: Plan,
+        *,
+        quant: str,
+        activations: str,
+        threads: int,
+        kv: str = "float16",
+        cpus: frozenset[int] | None = None,
     ) -> None:
         head_size = max((slot.head_size for slot in _slots(plan)), default=0)
         if head_size > _core.MAX_HEAD_SIZE:
@@ -57,20 +65,22 @@ class CpuBackend:
                 f"The model's head size is {head_size}, but the limit is {_core.MAX_HEAD_SIZE}."
             )
         self.isa = choose_isa()
-        warn_of_slow_kernels(self.isa)
         self.threads = threads
         self.n_vocab = plan.logits.width
         self.page_bytes = kv_bytes_per_token(plan, kv) * self.page_tokens
         self.weight_bytes = packed_bytes(plan, quant)
         self._labels = [label_operation(operation, plan) for operation in plan.operations]
-        workers = _start_workers(self.isa, threads)
+        self._attends = [i for i, op in enumerate(plan.operations) if isinstance(op, Attend)]
+        self._cpus = cpus
+        run_on(cpus, self._load, plan, quant, activations, kv)
+
+    def _load(self, plan: Plan, quant: str, activations: str, kv: str) -> None:
+        workers = _start_workers(self.isa, self.threads)
         try:
             memory, matrices = pack_weights(plan, quant, workers)
             program = translate(plan, matrices, activations=activations, kv=kv)
             self._model: _core.Model | None = _core.Model(workers, program, memory)
-            self._probe: Callable[[float], list[float]] | None = partial(
-                sample_reading, workers, memory
-            )
+            self._workers: _core.Workers | None = workers
         except MemoryError:
             raise ResourceError(
                 f"The system refused memory for the weights ({format_bytes(self.weight_bytes)}). "
@@ -89,13 +99,13 @@ class CpuBackend:
         self._open().free_page(page)
 
     def copy_page(self, source: int, target: int) -> None:
-        self._open().copy_page(source, target)
+        run_on(self._cpus, self._open().copy_page, source, target)
 
     def step(
         self, chunks: Sequence[Chunk], logits: NDArray[np.float32], should_stop: Callable[[], bool]
     ) -> bool:
         try:
-            return self._open().step(chunks, logits, should_stop)
+            return run_on(self._cpus, self._open().step, chunks, logits, should_stop)
         except MemoryError:
             raise ResourceError(
                 "The system refused working memory. Lower cache_budget or close other programs."
@@ -104,18 +114,27 @@ class CpuBackend:
     def operation_seconds(self) -> dict[str, float]:
         """The time that each kind of operation has taken in all steps so far."""
         totals = dict.fromkeys(self._labels, 0.0)
-        for label, seconds in zip(self._labels, self._open().operation_seconds(), strict=True):
+        for label, seconds in zip(self._labels, self.seconds_by_operation(), strict=True):
             totals[label] += seconds
         return totals
 
-    def sample_bandwidth(self, seconds: float) -> list[float]:
-        """Rates at which this model's threads read its weights, in bytes a second. Not in a step."""
+    def seconds_by_operation(self) -> list[float]:
+        """The same for each operation of the Plan."""
+        return self._open().operation_seconds()
+
+    def core_seconds(self) -> tuple[float, float]:
+        """The same for all operations together, and for attention alone."""
+        seconds = self._open().operation_seconds()
+        return sum(seconds), sum([seconds[index] for index in self._attends])
+
+    def read_memory(self, memory: NDArray[np.uint8]) -> None:
+        """Have this model's threads read `memory`, which pushes other data out of their caches."""
         self._open()
-        assert self._probe is not None
-        return self._probe(seconds)
+        assert self._workers is not None
+        run_on(self._cpus, _core.time_reading, self._workers, memory)
 
     def close(self) -> None:
-        self._model = self._probe = None
+        self._model = self._workers = None
 
     def _open(self) -> _core.Model:
         if self._model is None:

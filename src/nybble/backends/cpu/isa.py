@@ -6,6 +6,8 @@ from nybble import _core
 from nybble.errors import UnsupportedError
 from nybble.reporting import say_once
 
+BUILD_TYPE = _core.BUILD_TYPE
+
 
 def available_isas() -> list[str]:
     """The kernel sets of this build that this CPU can run, fastest first."""
@@ -33,5 +35,5 @@ def warn_of_slow_kernels(isa: str) -> None:
             "This CPU shows neither AVX2 nor Arm's dot product, so the slow portable kernels run. "
             "In a virtual machine, set the CPU type to 'host'."
         )
-    if _core.BUILD_TYPE == "Debug":
+    if BUILD_TYPE == "Debug":
         say_once("The core is a debug build, which is many times slower. Install a release build.")
