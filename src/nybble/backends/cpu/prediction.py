@@ -1,0 +1,57 @@
+"""Predicting the time of a token without loading the model, by running an excerpt of its Plan."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from time import perf_counter
+
+import numpy as np
+
+from nybble import _core
+from nybble.backends.cpu.backend import CpuBackend
+from nybble.backends.cpu.costs import count_costs
+from nybble.backends.cpu.excerpt import take_excerpt
+from nybble.models.plan import Embed, Plan
+
+_POSITION = 64  # the middle of a reply of 128 tokens
+
+
+def predict_token_seconds(
+    plan: Plan,
+    *,
+    quant: str,
+    activations: str,
+    kv: str,
+    threads: int,
+    excerpt_bytes: int,
+    uncached_bytes: int,
+    seconds: float,
+) -> float:
+    """One step of one sequence. Reading `uncached_bytes` must be enough to empty the caches.
+
+    Each operation counts at its median, which a thread that loses its core now and then leaves be.
+    """
+    excerpt = take_excerpt(plan, excerpt_bytes)
+    # Between steps, filler is read in place of the weights left out. So the excerpt stays in the
+    # caches only if the model would.
+    n_filler_bytes = min(count_costs(plan, quant, kv).weight_bytes, uncached_bytes)
+    n_filler_bytes -= count_costs(excerpt.plan, quant, kv).weight_bytes
+    filler = _core.allocate(max(n_filler_bytes, 4096))
+    filler[::4096] = 1
+    tables = [op.table for op in plan.operations if isinstance(op, Embed)]
+    position = min(_POSITION, *(table.shape[0] - 1 for table in tables))
+
+    backend = CpuBackend(excerpt.plan, quant=quant, activations=activations, threads=threads, kv=kv)
+    with closing(backend):
+        pages = [backend.allocate_page() for _ in range(position // backend.page_tokens + 1)]
+        logits = np.empty((1, backend.n_vocab), np.float32)
+        for start in range(0, position, backend.page_tokens):  # an untouched page is never read
+            backend.step([([0], start, pages, 1)], logits, lambda: False)
+        totals, deadline = [backend.seconds_by_operation()], perf_counter() + seconds
+        while len(totals) <= 3 or perf_counter() < deadline:
+            backend.read_memory(filler)
+            backend.step([([0], position, pages, 1)], logits, lambda: False)
+            totals.append(backend.seconds_by_operation())
+            if perf_counter() > deadline + seconds:
+                break
+    return float(np.median(np.diff(totals, axis=0), axis=0) @ excerpt.scales)

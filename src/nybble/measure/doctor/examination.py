@@ -1,0 +1,151 @@
+"""Runs the measurements and the checks, and gathers them under the keys of the JSON report."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from nybble import machine
+from nybble.backends.cpu import CpuBackend, available_isas, choose_isa
+from nybble.backends.cpu.costs import count_costs
+from nybble.backends.cpu.isa import BUILD_TYPE
+from nybble.backends.cpu.prediction import predict_token_seconds
+from nybble.checkpoints import Checkpoint, open_checkpoint
+from nybble.errors import OptionError
+from nybble.llm import LLM
+from nybble.loading import (
+    Intent,
+    LoadOptions,
+    check_budget,
+    check_options,
+    form_intent,
+    read_tokenizer,
+)
+from nybble.measure.doctor import activity, storage
+from nybble.measure.doctor.host import Finding, Host, this_host
+from nybble.measure.doctor.model import check_arithmetic, check_fit
+from nybble.measure.doctor.software import check_software, tuning_variables
+from nybble.measure.doctor.systems import check_system
+from nybble.measure.doctor.threads import check_threads
+from nybble.measure.limits import bytes_beyond_caches, measure_limits
+from nybble.models import describe_config
+from nybble.text import choose_template
+
+_PREDICTION_SECONDS = 0.6
+# More threads pack faster, and need larger matrices to hide their barriers.
+_EXCERPT_BYTES_A_THREAD = 40_000_000
+_LEAST_EXCERPT_BYTES = 16_000_000
+
+
+def examine(model: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` holds load options, as LLM takes them."""
+    options = check_options(**{**(LLM.__init__.__kwdefaults__ or {}), **given})
+    host = this_host()
+    if model is None:
+        if unused := [name for name in given if name != "threads"]:
+            raise OptionError(f"{unused[0]} says how to load a model. Name one, or leave it out.")
+        return _examine(host, options, machine.place_threads(options.threads, 0), None)
+    with open_checkpoint(model, check_config=describe_config) as checkpoint:
+        intent = form_intent(checkpoint, options)
+        page_tokens = CpuBackend.page_tokens
+        check_budget(options.cache_budget, page_tokens, page_tokens * intent.token_bytes)
+        if options.chat_template is not None:
+            choose_template(options.chat_template, read_tokenizer(checkpoint))
+        return _examine(host, options, intent.threads, (checkpoint, intent))
+
+
+def _examine(
+    host: Host,
+    options: LoadOptions,
+    threads: machine.ThreadChoice,
+    model: tuple[Checkpoint, Intent] | None,
+) -> dict[str, Any]:
+    isa, free_bytes = choose_isa(), machine.available_memory()
+    findings = [
+        *check_threads(host, threads),
+        *check_software(host, isa, available_isas(), BUILD_TYPE),
+        *check_system(),
+    ]
+    free_cpus = activity.measure_free_cpus(host, threads)
+    counters = activity.read_counters(host)
+    limits = measure_limits(threads.count)
+    findings += activity.check_load(host, counters, activity.read_counters(host))
+    facts = None
+    if model is not None:
+        facts, more = _examine_model(host, *model, options, free_bytes, limits.bandwidth)
+        findings += more
+    if free_cpus is not None and any(activity.check_free_cpus(host, threads, free_cpus)):
+        # A burst of other work is no cause, so it has to show both before and after.
+        free_cpus = max(free_cpus, activity.measure_free_cpus(host, threads) or 0)
+        findings += activity.check_free_cpus(host, threads, free_cpus)
+    if not findings:  # most of the others would explain it
+        findings += activity.check_bandwidth(threads, limits.bandwidth)
+    return {
+        "machine": machine.describe(),
+        "isa": isa,
+        "available_isas": available_isas(),
+        "build_type": BUILD_TYPE,
+        "threads": threads.count,
+        "threads_reason": threads.reason,
+        "free_cpus": free_cpus,
+        "available_bytes": free_bytes,
+        "bandwidth_bytes_per_second": limits.bandwidth,
+        "integer_operations_per_second": limits.integer_peak,
+        "variables": tuning_variables(host),
+        "model": facts,
+        "findings": [asdict(finding) for finding in findings],
+    }
+
+
+def _examine_model(
+    host: Host,
+    checkpoint: Checkpoint,
+    intent: Intent,
+    options: LoadOptions,
+    free_bytes: int,
+    bandwidth: float,
+) -> tuple[dict[str, Any], list[Finding]]:
+    file = storage.weights_file(checkpoint.path)
+    read_rate = storage.measure_read_rate(file)
+    findings = [
+        *check_fit(intent, options, free_bytes),
+        *check_arithmetic(intent, options),
+        *storage.check_storage(host, file, read_rate),
+    ]
+    rate = None
+    if intent.fitting_context(free_bytes):
+        n_bytes = min(
+            _EXCERPT_BYTES_A_THREAD * min(max(intent.threads.count, 3), 16), free_bytes // 4
+        )
+        if read_rate is not None:  # a second's worth of a slow disk
+            n_bytes = min(n_bytes, max(int(read_rate), _LEAST_EXCERPT_BYTES))
+        predict = partial(
+            predict_token_seconds,
+            quant=intent.quant,
+            activations=options.activations,
+            kv=options.kv,
+            threads=intent.threads.count,
+            excerpt_bytes=n_bytes,
+            uncached_bytes=bytes_beyond_caches(),
+            seconds=_PREDICTION_SECONDS,
+        )
+        rate = 1 / machine.run_on(intent.threads.cpus, predict, intent.plan)
+        if (quota := host.processors.quota) is not None:  # its pauses are too rare for a median
+            rate *= min(1, quota / min(intent.threads.count, len(host.allowed)))
+    read_bytes = count_costs(intent.plan, intent.quant, options.kv).weight_bytes
+    facts = {
+        "name": checkpoint.name,
+        "quant": intent.quant,
+        "activations": options.activations,
+        "kv": options.kv,
+        "context": intent.context,
+        "weight_bytes": intent.weight_bytes,
+        "kv_bytes": intent.cache_bytes,
+        "fits": intent.weight_bytes + intent.cache_bytes <= free_bytes,
+        "fitting_context": intent.fitting_context(free_bytes),
+        "predicted_decode_tokens_per_second": rate,
+        "bandwidth_tokens_per_second": bandwidth / read_bytes,
+    }
+    return facts, findings

@@ -1,0 +1,54 @@
+"""Checks of a model and its load options against the memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nybble.backends.cpu.weights import choose_layouts
+from nybble.loading import Intent, LoadOptions
+from nybble.machine import format_bytes
+from nybble.measure.doctor.host import Finding
+
+
+def check_fit(intent: Intent, options: LoadOptions, free: int) -> Iterator[Finding]:
+    weights, room = intent.weight_bytes, free - intent.weight_bytes
+    left = f"but the weights leave {format_bytes(max(room, 0))}"
+    if not (n_fitting := intent.fitting_context(free)):
+        yield Finding(
+            "weights-too-large",
+            f"The weights need {format_bytes(weights)}, but {format_bytes(free)} are free, so "
+            "they would be read from disk for every token.",
+            "Close other programs, or use fewer bits or a smaller model.",
+        )
+    elif intent.cache_bytes > room:
+        halve = ", or halve its size with --kv int8" if options.kv != "int8" else ""
+        yield Finding(
+            "context-too-large",
+            f"A full context of {intent.context:,} tokens takes "
+            f"{format_bytes(intent.cache_bytes)}, {left}.",
+            f"Lower the context with -c {n_fitting}{halve}.",
+        )
+    elif options.cache_budget is not None and options.cache_budget > room:
+        yield Finding(
+            "cache-too-large",
+            f"Saved prompts may fill the cache budget of {format_bytes(options.cache_budget)}, "
+            f"{left}.",
+            f"Lower it to {format_bytes(n_fitting * intent.token_bytes)}, or leave it out.",
+        )
+
+
+def check_arithmetic(intent: Intent, options: LoadOptions) -> Iterator[Finding]:
+    tensors = choose_layouts(intent.plan, intent.quant)
+    n_floats = sum(t.n_weights for t in tensors if t.is_float and intent.quant == "none")
+    if (share := n_floats / sum(tensor.n_weights for tensor in tensors)) > 0.5:
+        yield Finding(
+            "float-weights",
+            f"{share:.0%} of the weights stay floats, which take at least twice as long as 8 bits.",
+            "Use --quant int8 on a float checkpoint, or a file that is quantized throughout.",
+        )
+    elif options.activations == "float":
+        yield Finding(
+            "float-activations",
+            "Float activations leave the integer kernels unused.",
+            "Leave --activations out, unless you need exact arithmetic.",
+        )
