@@ -35,7 +35,8 @@ class TimedBackend(FakeBackend):
 @pytest.fixture
 def backend(monkeypatch):
     backend = TimedBackend()
-    monkeypatch.setattr(scheduler, "perf_counter", lambda: backend.now)
+    for module in (scheduler, pace):
+        monkeypatch.setattr(module, "perf_counter", lambda: backend.now)
     monkeypatch.setattr(pace, "process_time", lambda: backend.cpu)
     monkeypatch.setattr(pace, "count_major_faults", lambda: backend.n_faults)
     monkeypatch.setattr(loading, "_LEAST_WATCHED_BYTES", 0)
@@ -51,6 +52,17 @@ def test_a_starved_run_says_so_once(llm, backend, notices):
     assert "10 tokens/s, under half of the 40 predicted" in notice
     assert "only 25%" in notice
     assert "`nybble doctor`" in notice
+
+
+def test_a_cpu_that_is_lost_in_reading_the_clock_counts(llm, backend, notices, monkeypatch):
+    def preempted():
+        backend.now += 0.3
+        return backend.cpu
+
+    monkeypatch.setattr(pace, "process_time", preempted)
+    reply = llm.generate("a", max_tokens=20)
+    assert reply.timings.decode_tokens_per_second == pytest.approx(2.5)
+    assert "only 25%" in notices()[0]
 
 
 def test_short_replies_add_up(llm, backend, notices):

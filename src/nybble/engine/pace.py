@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
-from time import process_time
+from time import perf_counter, process_time
 
 from nybble.machine.activity import count_major_faults
 from nybble.reporting import say_once
@@ -40,20 +40,32 @@ class PaceWatch:
     def __init__(self, read_core_seconds: Callable[[], tuple[float, float]], n_cpus: int) -> None:
         self._read_core_seconds = read_core_seconds
         self._n_cpus = n_cpus  # that the threads can keep busy
-        self._last = (-inf, 0.0, 0.0, 0.0)  # the previous step's end, and the counters then
+        self._counters = self._last_counters = (0.0, 0.0, 0.0)  # core, attention, CPU
+        self._stalled_seconds = 0.0
+        self._last_ended = -inf
         self._window = _Window()
         self._n_faults: int | None = None
         self._best_seconds = inf  # a token's time in the core, without attention
         self._cause, self._n_windows = "", 0
         self._said = {""}
 
+    def read_counters(self) -> None:
+        """Call as soon as the back end has run a step, while that is still being timed."""
+        # Asking for its CPU time makes Linux see that a thread's turn is up. So this is where a
+        # short step loses its CPU, and the wait belongs to the core's time.
+        started = perf_counter()
+        cpu = process_time()
+        self._stalled_seconds += perf_counter() - started
+        core, attention = self._read_core_seconds()
+        self._counters = (core + self._stalled_seconds, attention, cpu)
+
     def record(self, position: int | None, started: float, computed: float, ended: float) -> None:
         """Call after every step. `position` is None unless it decoded one token of one sequence."""
-        core, attention = self._read_core_seconds()
-        cpu = process_time()
-        last_ended, last_core, last_attention, last_cpu = self._last
-        self._last = (ended, core, attention, cpu)
-        if position is None or started - last_ended > _LONGEST_GAP_SECONDS:
+        core, attention, cpu = self._counters
+        last_core, last_attention, last_cpu = self._last_counters
+        gap_seconds = started - self._last_ended
+        self._last_counters, self._last_ended = self._counters, ended
+        if position is None or gap_seconds > _LONGEST_GAP_SECONDS:
             return
         window = self._window
         window.n_steps += 1
@@ -110,7 +122,7 @@ class PaceWatch:
         elif cpu_share < 0.75:
             why = f"its threads get only {cpu_share:.0%} of their CPUs' time"
         else:
-            why = "it was faster earlier, so the CPU may be hot or its memory busy"
+            why = "it was faster earlier, so heat or other work may be holding it back"
         return (
             f"decoding runs at {window.n_steps / window.seconds:.3g} tokens/s, under half of the "
             f"{window.n_steps / predicted_seconds:.3g} predicted: {why}. "

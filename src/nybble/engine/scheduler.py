@@ -79,6 +79,8 @@ class Scheduler:
         logits = self._plan(batch, chunks)
         self._torn = False
         if chunks and self.backend.step(chunks, logits, lambda: self._should_stop(batch, driver)):
+            if self._pace is not None:
+                self._pace.read_counters()
             computed = perf_counter()
             self._torn = True
             self._record(batch, logits is self._logits, started)
