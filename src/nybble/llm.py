@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Literal, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from nybble.engine import blocking
 from nybble.engine.blocking import Stream
 from nybble.engine.checks import flag, ordered_items, refuse_unknown, show, token_ids
 from nybble.engine.results import Completion
-from nybble.errors import ClosedError, InputError
+from nybble.errors import ClosedError, InputError, NybbleError
 
 if TYPE_CHECKING:
     from nybble.backends.cpu import CpuBackend
@@ -184,7 +184,8 @@ class LLM:
 
         contents: list[object] = []
         if isinstance(messages, list | tuple):
-            messages = list(messages)  # the caller may add to it before we look
+            # The caller may change them before we look.
+            messages = [dict(item) if isinstance(item, Mapping) else item for item in messages]
             contents = [item.get("content") for item in messages if isinstance(item, Mapping)]
         model, opening = self._answer(messages, options, "achat()")
         if flag("stream", stream):
@@ -203,6 +204,12 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise NybbleError(
+            "An LLM cannot be copied or pickled. Share it between threads, or pass the model's "
+            "name to the other process and load it there."
+        )
 
     def __repr__(self) -> str:
         model = getattr(self, "_model", None)

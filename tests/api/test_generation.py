@@ -1,3 +1,4 @@
+import asyncio
 import math
 
 import numpy as np
@@ -180,3 +181,11 @@ def test_a_real_model_answers_and_its_next_turn_reads_only_new_tokens():
         second = llm.chat([*messages, {"role": "user", "content": "And of Italy?"}], max_tokens=12)
     assert "Rome" in second.text
     assert second.timings.cached_tokens >= first.timings.prompt_tokens + len(first.tokens) - 1
+
+
+def test_achat_answers_the_messages_as_they_were_at_the_call(llm):
+    messages = [{"role": "user", "content": "Hi"}]
+    expected = llm.chat(messages, max_tokens=8)
+    pending = llm.achat(messages, max_tokens=8)
+    messages[0]["content"] = "Something else entirely"
+    assert asyncio.run(pending).timings.prompt_tokens == expected.timings.prompt_tokens

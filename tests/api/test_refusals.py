@@ -1,8 +1,10 @@
 """Bad input gets a NybbleError that names the cause, at the call, and the model works after it."""
 
 import asyncio
+import copy
 import itertools
 import math
+import pickle
 import threading
 from types import SimpleNamespace
 
@@ -205,3 +207,9 @@ def test_too_many_threads_and_too_little_memory_get_warnings(folder, notices, mo
     threads, _, memory = notices()
     assert "8 threads" in threads
     assert "1 MB is free. A context of" in memory
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
+def test_a_model_is_not_copied(llm, duplicate):
+    with pytest.raises(NybbleError, match="cannot be copied or pickled"):
+        duplicate(llm)

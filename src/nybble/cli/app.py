@@ -7,6 +7,8 @@ import sys
 import click
 
 from nybble.cli import terminal
+from nybble.cli.bench import bench
+from nybble.cli.doctor import doctor
 from nybble.cli.inspect import inspect
 from nybble.cli.run import run
 
@@ -22,7 +24,9 @@ def _show_version(context: click.Context, parameter: click.Parameter, is_wanted:
         context.exit()
 
 
-@click.group(commands=[run, inspect], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[run, inspect, bench, doctor], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.option(
     "--version", is_flag=True, expose_value=False, callback=_show_version, help="Show the version."
 )

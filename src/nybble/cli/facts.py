@@ -9,19 +9,20 @@ from nybble.backends.cpu import available_isas, choose_isa, kv_bytes_per_token, 
 from nybble.checkpoints import open_checkpoint
 from nybble.checkpoints.tensor import Tensor
 from nybble.loading import read_tokenizer, resolve_quant
-from nybble.machine import available_memory, default_threads
+from nybble.machine import available_memory, default_threads, place_threads
 from nybble.models import build_plan, count_parameters, describe, describe_config
 
 
 def gather_facts(model: str, quant: str) -> dict[str, Any]:
     """Reads headers, norms and the tokenizer, and refuses what loading would refuse in them."""
-    threads = default_threads()
     with open_checkpoint(model, check_config=describe_config) as checkpoint:
         spec = describe(checkpoint)
         plan = build_plan(spec, checkpoint)
         n_parameters = count_parameters(plan)
         quant = resolve_quant(quant, checkpoint, n_parameters)
         tokenizer = read_tokenizer(checkpoint)
+        weight_bytes = packed_bytes(plan, quant)
+        threads = place_threads(default_threads(), weight_bytes)
         return {
             "name": checkpoint.name,
             "path": str(checkpoint.path),
@@ -44,7 +45,7 @@ def gather_facts(model: str, quant: str) -> dict[str, Any]:
             "sampling": checkpoint.sampling_defaults,
             "tensor_types": _tally(checkpoint.tensors.values()),
             "quant": quant,
-            "weight_bytes": packed_bytes(plan, quant),
+            "weight_bytes": weight_bytes,
             "kv_bytes_per_token": kv_bytes_per_token(plan),
             "kv_bytes": kv_bytes_per_token(plan) * spec.context,
             "available_bytes": available_memory(),

@@ -84,7 +84,7 @@ class _Builder:
             yield from self._attention(layer, is_last=index == spec.n_layers - 1)
             yield from self._ffn(layer)
         yield self._norm(names.final_norm)
-        yield Linear(self.normed, (Projection(head, self.logits),), spec.float_head_input)
+        yield Linear(self.normed, (Projection(head, self.logits),), spec.float_head_input, "head")
 
     def _attention(self, layer: str, *, is_last: bool) -> Iterator[Operation]:
         spec = self.spec
@@ -93,12 +93,12 @@ class _Builder:
         yield self._norm(layer + self.names.attention_norm)
         query, key, value = self._qkv(layer)
         if is_last:
-            yield Linear(self.normed, (key, value))
+            yield Linear(self.normed, (key, value), label="Q/K/V")
             yield store
             yield KeepWanted((self.residual, self.normed))
-            yield Linear(self.normed, (query,))
+            yield Linear(self.normed, (query,), label="Q/K/V")
         else:
-            yield Linear(self.normed, (query, key, value))
+            yield Linear(self.normed, (query, key, value), label="Q/K/V")
             yield store
         scale = spec.head_size**-0.5 if spec.scale_attention else 1.0
         yield Attend(self.query, self.attended, slot, self.rope, spec.n_heads, scale)
@@ -127,7 +127,7 @@ class _Builder:
         if names.gate:
             gate = self._project("gate", layer + names.gate, self.normed, self.hidden)
             up = replace(up, gate=gate.weight, gate_bias=gate.bias)
-        yield Linear(self.normed, (replace(up, activation=self.spec.activation),))
+        yield Linear(self.normed, (replace(up, activation=self.spec.activation),), label="gate/up")
         yield self._add_to_residual("down", layer + names.down, self.hidden)
 
     def _norm(self, stem: str) -> Norm:
@@ -145,4 +145,4 @@ class _Builder:
 
     def _add_to_residual(self, role: Role, stem: str, source: Buffer) -> Linear:
         projection = self._project(role, stem, source, self.residual)
-        return Linear(source, (replace(projection, accumulate=True),))
+        return Linear(source, (replace(projection, accumulate=True),), label=role.replace("_", " "))

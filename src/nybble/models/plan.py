@@ -80,6 +80,7 @@ class Linear:
     source: Buffer
     projections: tuple[Projection, ...]
     float_input: bool = False  # never round the source to int8
+    label: str = "linear"  # for profiles
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ class CpuBackend:
         self.n_vocab = plan.logits.width
         self.page_bytes = kv_bytes_per_token(plan, kv) * self.page_tokens
         self.weight_bytes = packed_bytes(plan, quant)
-        self._labels = [label_operation(operation, plan) for operation in plan.operations]
+        self._labels = [label_operation(operation) for operation in plan.operations]
         self._attends = [i for i, op in enumerate(plan.operations) if isinstance(op, Attend)]
         self._cpus = cpus
         run_on(cpus, self._load, plan, quant, activations, kv)

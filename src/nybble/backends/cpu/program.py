@@ -66,12 +66,10 @@ class _Translator:
                 return _core.KeepWanted([buffer(kept) for kept in op.buffers])
 
 
-def label_operation(op: p.Operation, plan: p.Plan) -> str:
+def label_operation(op: p.Operation) -> str:
     """A name for profiles, which the same operation of every layer shares."""
     if isinstance(op, p.Linear):
-        if op.projections[0].out == plan.logits:
-            return "head"
-        return f"{op.source.name} to {', '.join(each.out.name for each in op.projections)}"
+        return op.label
     names = {p.Embed: "embedding", p.Norm: "norm", p.StoreKV: "KV store", p.Attend: "attention"}
     return names.get(type(op), "other")
 
