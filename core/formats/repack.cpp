@@ -72,6 +72,12 @@ NYBBLE_INLINE void write_rows(const NeutralBlock* rows, int first_row, uint8_t* 
     out = kTraits.has_offsets ? write_lines<6, 3>(quads, out) : write_lines<8, 4>(quads, out);
   }
   for (int i = 0; i < 2 * groups_per_block(kTraits); i += 2) {
+    if constexpr (kTraits.bits == 4) {  // packing first halves the transposing
+      const auto packed = [&](int r) { return rows[r].codes[i] | rows[r].codes[i + 1] << 4; };
+      transpose(packed(0), packed(1), packed(2), packed(3), quads);
+      out = write_lines<8, 4>(quads, out);
+      continue;
+    }
     NYBBLE_UNROLL
     for (int half = 0; half < 2; ++half) {
       transpose(rows[0].codes[i + half], rows[1].codes[i + half], rows[2].codes[i + half],

@@ -1,7 +1,7 @@
 // How a group's eight quads of byte-sized codes share `bits` lines. Bytes never mix, so both
 // directions work on any vector of 32-bit words.
 //
-//   4 bits   line i holds quad 2i in its low nibbles and quad 2i + 1 in its high ones
+//   4 bits   line i holds quad i in its low nibbles and quad 4 + i in its high ones
 //   5 bits   lines 0-4 hold quads 0-4 in their low bits; quads 5-7 share the bits above
 //   6 bits   each 3 lines hold 3 quads in their low bits; a fourth shares the bits above
 //
@@ -23,7 +23,7 @@ NYBBLE_INLINE Vector unpack_quad(const uint8_t* lines, int quad) {
     return words >> shift & in_each_byte(mask);
   };
   if constexpr (kBits == 4) {
-    return field(quad / 2, quad % 2 * 4, 0x0f);
+    return field(quad % 4, quad / 4 * 4, 0x0f);
   } else if constexpr (kBits == 5) {
     if (quad < 5) return field(quad, 0, 0x1f);
     if (quad < 7) return field(quad - 5, 5, 0x07) | field(quad - 2, 2, 0x18);
@@ -45,7 +45,7 @@ NYBBLE_INLINE Vector pack_line(const Vector* quads, int line) {
     return (quads[quad] & in_each_byte(mask)) << shift;
   };
   if constexpr (kBits == 4) {
-    return quads[2 * line] | quads[2 * line + 1] << 4;
+    return quads[line] | quads[4 + line] << 4;
   } else if constexpr (kBits == 5) {
     if (line < 3) return quads[line] | field(5 + line, 5, 0x07);
     return quads[line] | field(line + 2, 2, 0x18) |

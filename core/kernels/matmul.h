@@ -18,7 +18,7 @@ NYBBLE_INLINE void clear_sums(StripSums sums, int n_tokens) {
 template <Layout kLayout>
 void multiply_few(const Matrix& matrix, int strip, const Input& input, int first_token,
                   int n_tokens, StripSums sums) {
-  using Form = ByteForm<kLayout>;
+  using Form = FewTokenForm<kLayout>;
   clear_sums(sums, n_tokens);
   for (int panel = 0; panel < 2; ++panel) {
     for (int group = 0; group < matrix.n_groups; group += Form::kChunk) {

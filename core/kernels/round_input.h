@@ -9,6 +9,7 @@
 #if defined(NYBBLE_I8MM)
 #include "kernels/forms/i8mm.h"
 #elif defined(NYBBLE_HAS_SHORT_DOT)
+#include "kernels/forms/flipped.h"
 #include "kernels/forms/winograd.h"
 #endif
 
@@ -16,6 +17,13 @@ namespace nybble::NYBBLE_ISA {
 
 // Up to this many tokens, tiles read the panels themselves. More repay unpacking each chunk once.
 constexpr int kFewTokens = kLanes == 16 ? 16 : 8;
+
+template <Layout kLayout>
+#if defined(NYBBLE_HAS_SHORT_DOT)
+using FewTokenForm = std::conditional_t<kLayout == Layout::kFlat8, FlippedForm, ByteForm<kLayout>>;
+#else
+using FewTokenForm = ByteForm<kLayout>;
+#endif
 
 template <Layout kLayout>
 #if defined(NYBBLE_I8MM)
@@ -64,7 +72,7 @@ void round_token(const Input& input, int token) {
 static void round_input(const Input& input, int token, Layout layout) {
   with_quantized_layout(layout, [&]<Layout kLayout>() {
     if (input.n_tokens <= kFewTokens) {
-      round_token<ByteForm<kLayout>>(input, token);
+      round_token<FewTokenForm<kLayout>>(input, token);
     } else {
       round_token<ManyTokenForm<kLayout>>(input, token);
     }

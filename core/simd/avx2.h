@@ -53,8 +53,11 @@ NYBBLE_INLINE Ints dot_total(Words dot) { return (Ints)dot; }
 constexpr bool kDotInPairs = true;
 constexpr bool kDotTakesFullBytes = false;
 
+NYBBLE_INLINE Words dot_in_pairs(Words unsigned_bytes, Words signed_bytes) {
+  return (Words)_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
+}
 NYBBLE_INLINE Words dot_add(Words dot, Words codes, Words x) {
-  return pinned(_mm256_add_epi16((__m256i)dot, _mm256_maddubs_epi16((__m256i)codes, (__m256i)x)));
+  return pinned(_mm256_add_epi16((__m256i)dot, (__m256i)dot_in_pairs(codes, x)));
 }
 
 #define NYBBLE_HAS_SHORT_DOT
@@ -80,12 +83,6 @@ NYBBLE_INLINE Words byte_in_both_shorts(Words x, int byte) {
 
 #endif
 
-// vpmaddubsw wants one unsigned side, so the weight's sign moves to the activation. A pair of
-// products is then at most 2 * 128 * 127 in size, which does not saturate.
-NYBBLE_INLINE Words dot_add_signed(Words total, Words weights, Words x) {
-  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights),
-                                             _mm256_sign_epi8((__m256i)x, (__m256i)weights));
-  return pinned(_mm256_add_epi32((__m256i)total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
-}
+Words dot_add_signed(Words total, Words weights, Words x);  // not needed: see forms/
 
 }  // namespace nybble::NYBBLE_ISA

@@ -6,7 +6,8 @@
 //   kVectors, kTokens    the tile shape for an unpacked strip, which fills the registers
 //   dot, total       the products of one part of a group, and how to make them one int32
 //
-// ByteForm multiplies bytes as they are. It is the one Form that can also read packed panels.
+// A Form that reads only packed panels needs no arrange or tile shape. ByteForm multiplies bytes as
+// they are, from either kind of block.
 #pragma once
 
 #include "kernels/packed_block.h"
@@ -80,7 +81,8 @@ struct ByteForm {
     }
     NYBBLE_UNROLL
     for (int i = 0; i < kPartQuads; ++i) {
-      const int quad = part * kPartQuads + i;
+      // The two quads of a 4-bit line come one after the other, so that it is loaded once.
+      const int quad = kTraits.bits == 4 ? i / 2 + i % 2 * 4 : part * kPartQuads + i;
       Words codes[kV];
       NYBBLE_UNROLL
       for (int v = 0; v < kV; ++v) {

@@ -42,15 +42,14 @@ class Weights {
   static Weights random(const KernelSet& kernels, Random& random, const EncodingInfo& encoding,
                         int n_out, int n_in);
 
+  Weights(const KernelSet& kernels, const EncodingInfo& encoding, std::span<const uint8_t> rows,
+          Matrix shape);
   Weights(Weights&&) = default;
   const Matrix& matrix() const { return matrix_; }
   // [n_out][n_in], by the portable kernels. The Python tests check those against `gguf`.
   Values values() const;
 
  private:
-  Weights(const KernelSet& kernels, const EncodingInfo& encoding, std::span<const uint8_t> rows,
-          Matrix shape);
-
   Matrix matrix_;
   std::vector<uint8_t> storage_;
 };

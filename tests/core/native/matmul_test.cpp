@@ -97,6 +97,23 @@ TEST(the_largest_products_do_not_overflow) {
   }
 }
 
+TEST(the_largest_nested_products_do_not_overflow) {
+  std::vector<uint8_t> q4(144, 0xff), q6(210, 0);  // codes and small scales at their extremes
+  std::fill(q6.begin() + 192, q6.begin() + 208, 0x80);
+  for (uint8_t* half : {&q4[0], &q4[2], &q6[208]}) half[0] = 0, half[1] = 0x3c;  // 1.0
+  Values x(kTokens * 256, 127);
+  std::fill(x.begin(), x.begin() + 9 * 256, -127);
+  for (const auto& [name, row] : {std::pair("Q4_K", q4), std::pair("Q6_K", q6)}) {
+    const EncodingInfo& encoding = find_encoding(name);
+    const Weights weights(kernels, encoding, row, shape_matrix(encoding.layout, 1, 256));
+    for (const int chunk : {1, kTokens}) {
+      const Product product(kernels, x, weights, false);
+      check_against_double(x, weights,
+                           run(product.program, kernels, count_from(0, kTokens), chunk));
+    }
+  }
+}
+
 TEST(rounded_inputs_stay_within_half_a_step) {
   Random random(3);
   const int n_in = 96;
