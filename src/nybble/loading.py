@@ -39,7 +39,7 @@ MAX_THREADS = 1024
 MAX_CONTEXT = 2**24  # rotary angles take positions as float32, which is exact up to here
 _INT4_FROM_PARAMETERS = 1_000_000_000
 _CACHE_SHARE_OF_FREE_MEMORY = 0.8
-_DEFAULT_SAVED_BYTES = 512_000_000
+DEFAULT_SAVED_BYTES = 512_000_000
 _LEAST_WATCHED_BYTES = 64_000_000  # a smaller model's speed says little about the machine
 
 
@@ -270,7 +270,7 @@ def _page_limits(backend: Backend, budget: int | None) -> tuple[int, int]:
     """The most pages in all, and the most that only hold saved prefixes."""
     if budget is None:
         n_pages = int(available_memory() * _CACHE_SHARE_OF_FREE_MEMORY) // backend.page_bytes
-        return max(n_pages, 1), _DEFAULT_SAVED_BYTES // backend.page_bytes
+        return max(n_pages, 1), DEFAULT_SAVED_BYTES // backend.page_bytes
     check_budget(budget, backend.page_tokens, backend.page_bytes)
     return budget // backend.page_bytes, budget // backend.page_bytes
 

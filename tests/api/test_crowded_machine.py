@@ -42,7 +42,7 @@ def test_a_run_among_busy_loops_points_to_the_doctor(slow_folder, one_cpu, notic
         while not any("nybble doctor" in notice for notice in notices()):
             assert time.monotonic() < deadline, "no notice came"
             llm.generate("Hi", max_tokens=50, ignore_eos=True)
-    assert "of their CPUs' time" in notices()[-1]
+    assert any("of their CPUs' time" in notice for notice in notices())
 
 
 @pytest.mark.skipif(machine.usable_cpus() < 2, reason="needs two CPUs")

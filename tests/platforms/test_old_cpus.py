@@ -34,6 +34,8 @@ print(*available_isas())
 
 @pytest.mark.parametrize("cpu", ["Nehalem", "SandyBridge"], ids=["no AVX", "AVX but no AVX2"])
 def test_old_cpu_gets_right_logits_from_the_portable_kernels_and_one_warning(cpu, tmp_path):
+    if "OPENBLAS_CORETYPE" in os.environ:
+        pytest.skip("OPENBLAS_CORETYPE makes numpy use instructions that the emulated CPU lacks")
     qemu = shutil.which("qemu-x86_64")
     if not qemu:
         outside.absent("needs qemu-x86_64, from Debian's qemu-user")

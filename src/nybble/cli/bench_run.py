@@ -15,6 +15,8 @@ from typing import Any
 from nybble import machine
 from nybble.cli import bench_report, terminal
 from nybble.cli.progress import progress_bars
+from nybble.engine.options import read_options
+from nybble.errors import OptionError
 from nybble.measure.bench import ipex, outputs, plot
 from nybble.measure.bench.case import Case, Workload
 from nybble.measure.bench.peers import find_peers
@@ -44,6 +46,11 @@ class Request:
 
 
 def run_bench(request: Request) -> None:
+    read_options(request.sampling, {}, n_vocab=1, where="bench")
+    if request.config and len(request.threads) > 1:
+        raise OptionError("--config's table has no column for threads. Give -t one value.")
+    if request.csv and request.csv.suffix.lower() != ".csv":  # `--csv model.gguf` would destroy it
+        raise OptionError(f"--csv needs a name that ends in .csv, not {request.csv}.")
     if request.plot:
         plot.check_plot(request.plot)
     peers = find_peers(request.against, request.peer_args)
@@ -72,7 +79,9 @@ def run_bench(request: Request) -> None:
             results.append(result)
             # Saved after each case, so that a failure or Ctrl-C loses only the one under way.
             rows = (
-                config.rows(results) if config else outputs.table_rows(results, description["cpu"])
+                config.rows(cases, results)
+                if config
+                else outputs.table_rows(results, description["cpu"])
             )
             table = outputs.as_csv(list(rows))
             for path in tables:

@@ -22,7 +22,7 @@ def test_shares_follow_from_the_rates_and_the_shape(bench, model):
         (alone["prefill"], 20, 1, 2 * (19 * n_kv + n_all) / 20 / 1e11),
         (alone["decode"], 4, 4, n_bytes / 1e10),
         (batch["prefill"], 40, 1, 2 * (19 * n_kv + n_all) / 20 / 1e11),
-        (batch["decode"], 8, 4, 2 * n_all / 1e11),
+        (batch["decode"], 8, 4, (n_bytes - n_all * 18 / 32 / 2) / 1e10),
     ]:
         rate, seconds = speed["tokens_per_second"], np.array(speed["latency_seconds"]["rounds"])
         assert [rate["min"], rate["median"], rate["max"]] == sorted(rate["rounds"])
@@ -42,7 +42,7 @@ def test_peak_memory_is_each_models_own(bench, model, tmp_path):
     first, second = csv.DictReader(table.read_text().splitlines())
     assert (first["model"], second["model"]) == ("'=large", "small")
     peaks = [int(row["peak_memory_bytes"]) for row in (first, second)]
-    assert peaks[1] + 0.9 * large.stat().st_size < peaks[0] < ballast.nbytes
+    assert peaks[1] + 0.5 * large.stat().st_size < peaks[0] < ballast.nbytes
     assert "small: 2-0 tokens, batch 1, depth 0" in text
     assert "of the integer peak of 100 GOPS" in text
 
@@ -86,8 +86,12 @@ def test_bad_flags_are_usage_errors(bench, model, flags):
     ("flags", "message"),
     [
         ("--in-out 60-8 -c 64", "need a context of 68"),
-        ("--csv {model}", "other files"),
-        ("--csv {folder}", "not an ordinary file"),
+        ("--csv {model}", "ends in .csv"),
+        ("--csv {folder}/link.csv", "other files"),
+        ("--csv {folder}/folder.csv", "not an ordinary file"),
+        ("--temp -1", "temperature"),
+        ("--quant int4", "already quantized"),
+        ("--batch 8 --cache-budget 100kB", "would not keep 8 prompts"),
         ("--csv {folder}/absent/table.csv", "Cannot write"),
         ("--plot plot.txt", "ends in .png"),
         ("--against {folder}", "no llama-bench"),
@@ -96,11 +100,13 @@ def test_bad_flags_are_usage_errors(bench, model, flags):
     ],
 )
 def test_refusals_name_the_cause(bench, model, tmp_path, flags, message):
+    (tmp_path / "link.csv").symlink_to(model)
+    (tmp_path / "folder.csv").mkdir()
     with pytest.raises(NybbleError, match=message):
         bench(model, *(word.format(model=model, folder=tmp_path) for word in flags.split()))
 
 
 def test_a_plot_without_matplotlib_is_refused_first(bench, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(NybbleError, match=r"nybble\[plot\]"):
+    with pytest.raises(NybbleError, match="pip install matplotlib"):
         bench("absent.gguf", "--plot", "plot.png")

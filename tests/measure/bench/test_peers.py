@@ -11,7 +11,7 @@ import pytest
 from nybble import NybbleError
 from nybble.measure.bench.case import Workload
 from nybble.measure.bench.peers import Contest, find_peers
-from nybble.measure.bench.programs import Job
+from nybble.measure.bench.programs import Job, Program
 
 
 def compete(fake, work, *, rounds=2, arguments=(), is_brief=False):
@@ -22,7 +22,7 @@ def compete(fake, work, *, rounds=2, arguments=(), is_brief=False):
     return contest
 
 
-def test_the_first_round_tries_every_setting_and_later_ones_only_the_winners(fake_peer):
+def test_the_first_round_tries_every_setting_and_later_ones_drop_clear_losers(fake_peer):
     fake = fake_peer("llama")
     contest = compete(fake, Workload(16, 4, depth=100, apart=True))
     assert contest.rates == {"prefill": [200, 200], "decode": [10, 10]}
@@ -33,6 +33,15 @@ def test_the_first_round_tries_every_setting_and_later_ones_only_the_winners(fak
         "-t 2 -p 2,16 -n 0 -d 100 --no-warmup -r 1 -o json -fa on",
         "-t 2 -p 0 -n 4 -d 100 -r 1 -o json -fa off",
     ]
+
+
+def test_a_close_setting_stays_in_and_can_win_on_its_median(fake_peer, monkeypatch):
+    script = {"off": iter([10, 7, 7]), "on": iter([9, 9, 8])}
+    monkeypatch.setattr(
+        Program, "rates", lambda self, job, settings, phases: {"decode": next(script[settings[1]])}
+    )
+    contest = compete(fake_peer("llama"), Workload(0, 4), rounds=3)
+    assert (contest.winners, contest.rates) == ({"decode": ("-fa", "on")}, {"decode": [9, 9, 8]})
 
 
 def test_fixed_settings_run_once_a_round_and_brief_work_keeps_its_warm_up(fake_peer):
@@ -112,7 +121,9 @@ def test_an_interruption_ends_the_peer_and_the_worker(model, fake_peer, number):
         stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # background jobs ignore SIGINT
     ) as process:
+        deadline = time.monotonic() + 120
         while not (fake.folder / "pid").exists():
+            assert time.monotonic() < deadline
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.02)
         os.kill(process.pid, number)

@@ -210,3 +210,8 @@ def writing(argument, values):
 )
 def test_windows(calls, python, cause):
     assert_finds(check_windows(SimpleNamespace(**calls), python), cause)
+
+
+@pytest.mark.parametrize(("free", "cause"), [(7.9, None), (4.0, "busy")])
+def test_idle_second_hardware_threads_are_not_free_cores(host, free, cause):
+    assert_finds(activity.check_free_cpus(host(SMT), ThreadChoice(4, ""), free), cause)

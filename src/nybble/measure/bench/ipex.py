@@ -53,10 +53,10 @@ class Config:
     def csv_paths(self) -> list[Path]:
         return [Path(f"{api}-results-{date.today()}.csv") for api in self.apis]
 
-    def rows(self, results: list[Result]) -> Iterator[dict[str, object]]:
-        for index, result in enumerate(results):
+    def rows(self, cases: list[Case], results: list[Result]) -> Iterator[dict[str, object]]:
+        """For the cases that have run so far."""
+        for index, (case, result) in enumerate(zip(cases, results, strict=False)):
             lengths = f"{result.input_tokens}-{result.output_tokens}"
-            is_applied = result.quant == _QUANTS[self.low_bit]
             yield {
                 "": index,
                 "model": result.model,
@@ -67,7 +67,7 @@ class Config:
                 "batch_size": result.batch,
                 "actual input/output tokens": lengths,  # a trial of other lengths is refused
                 "num_beams": 1,
-                "low_bit": self.low_bit if is_applied else _UNUSED,
+                "low_bit": self.low_bit if "quant" in case.load_options else _UNUSED,
                 "cpu_embedding": self.cpu_embedding,
                 "model loading time (s)": round(result.load_seconds, 2),
                 "peak mem (GB)": round(result.peak_memory_bytes / 2**30, 3),

@@ -8,11 +8,13 @@ import shutil
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
+from statistics import median
 
 from nybble.errors import OptionError
 from nybble.measure.bench.case import Phase, Workload
 from nybble.measure.bench.programs import Arguments, BatchedBench, Job, LlamaBench, Program
 
+_CONTENDING_SHARE = 0.85  # of the first round's best rate: one round can be this far off
 _OUR_FLAGS = frozenset(
     (
         *("-m", "--model", "-t", "--threads", "-tb", "--threads-batch", "-tgb", "-o", "--output"),
@@ -50,33 +52,38 @@ class Peer:
 
 
 class Contest:
-    """A peer's rounds of one job. The first tries every setting, and the rest only the winners."""
+    """A peer's rounds of one job. The first tries every setting, and drops the clear losers."""
 
     def __init__(self, peer: Peer, work: Workload) -> None:
         self.peer = peer
         self.program = peer.program(work)
-        self.rates: dict[Phase, list[float]] = {phase: [] for phase in self.program.phases(work)}
-        self.winners: dict[Phase, Arguments] = {}
+        candidates = [peer.fixed] if peer.fixed else self.program.candidates()
+        self._rates: dict[Phase, dict[Arguments, list[float]]] = {
+            phase: {settings: [] for settings in candidates} for phase in self.program.phases(work)
+        }
+
+    @property
+    def winners(self) -> dict[Phase, Arguments]:
+        """The settings with the best median."""
+        return {
+            phase: max(rates, key=lambda settings: median(rates[settings]))
+            for phase, rates in self._rates.items()
+        }
+
+    @property
+    def rates(self) -> dict[Phase, list[float]]:
+        return {phase: self._rates[phase][settings] for phase, settings in self.winners.items()}
 
     def run_round(self, job: Job, tell: Callable[[str], None]) -> None:
-        best: dict[Phase, float] = {}
-        for settings, phases in self._runs().items():
-            rates = self.program.rates(job, settings, phases)
-            tell(f"{' '.join([self.peer.name, *settings])}: {show_rates(rates)}")
-            for phase, rate in rates.items():
-                if rate > best.get(phase, 0):
-                    best[phase], self.winners[phase] = rate, settings
-        for phase, rate in best.items():
-            self.rates[phase].append(rate)
-
-    def _runs(self) -> dict[Arguments, list[Phase]]:
-        if not self.winners:
-            candidates = [self.peer.fixed] if self.peer.fixed else self.program.candidates()
-            return {settings: list(self.rates) for settings in candidates}
-        runs: dict[Arguments, list[Phase]] = {}
-        for phase, settings in self.winners.items():
-            runs.setdefault(settings, []).append(phase)
-        return runs
+        for settings in {each: None for rates in self._rates.values() for each in rates}:
+            phases = [phase for phase, rates in self._rates.items() if settings in rates]
+            measured = self.program.rates(job, settings, phases)
+            tell(f"{' '.join([self.peer.name, *settings])}: {show_rates(measured)}")
+            for phase, rate in measured.items():
+                self._rates[phase][settings].append(rate)
+        for phase, rates in self._rates.items():
+            least = _CONTENDING_SHARE * max(each[0] for each in rates.values())
+            self._rates[phase] = {key: each for key, each in rates.items() if each[0] >= least}
 
 
 def show_rates(rates: dict[Phase, float]) -> str:

@@ -21,7 +21,7 @@ def check_plot(path: Path) -> None:
     if path.suffix.lower() not in _SUFFIXES:
         raise OptionError(f"--plot needs a name that ends in .png, .svg or .pdf, not {path}.")
     if find_spec("matplotlib") is None:
-        raise UnsupportedError("--plot needs matplotlib. Run: pip install 'nybble[plot]'")
+        raise UnsupportedError("--plot needs matplotlib. Run: pip install matplotlib")
 
 
 def draw(results: Sequence[Result], cpu: str, path: Path) -> bytes:
@@ -32,7 +32,7 @@ def draw(results: Sequence[Result], cpu: str, path: Path) -> bytes:
 
     speeds = [result.speeds() for result in results]
     phases = [phase for phase in ("prefill", "decode") if any(phase in row for row in speeds)]
-    peers = list({c.peer: None for row in speeds for speed in row.values() for c in speed.against})
+    peers = list({name: None for row in speeds for speed in row.values() for name in _names(speed)})
     height = 1.7 + len(results) * (0.3 + 0.25 * (1 + len(peers)))
     image = io.BytesIO()
     with matplotlib.rc_context({"text.parse_math": False}):
@@ -57,11 +57,20 @@ def draw(results: Sequence[Result], cpu: str, path: Path) -> bytes:
     return image.getvalue()
 
 
+def _names(speed: Speed) -> list[str]:
+    """One program may run several times, with other settings."""
+    peers = [other.peer for other in speed.against]
+    return [
+        f"{other.peer} {other.settings}" if peers.count(other.peer) > 1 else other.peer
+        for other in speed.against
+    ]
+
+
 def _draw_bars(panel: Axes, place: int, speed: Speed, peers: list[str]) -> None:
     bars = [(0, speed.tokens_per_second, f"{speed.share_of_limit:.0%} of the limit")]
-    for other in speed.against:
+    for name, other in zip(_names(speed), speed.against, strict=True):
         note = f"nybble is {other.ratio.median:.2f}x"
-        bars.append((1 + peers.index(other.peer), other.tokens_per_second, note))
+        bars.append((1 + peers.index(name), other.tokens_per_second, note))
     thickness = 0.8 / (1 + len(peers))
     for index, rate, note in bars:
         middle = place + (index - len(peers) / 2) * thickness

@@ -20,6 +20,7 @@ Arguments = tuple[str, ...]
 
 _HELP_TIMEOUT_S = 60
 _WARM_UP_TOKENS = 2
+_GPU_FLAGS = frozenset(("-ngl", "--gpu-layers", "--n-gpu-layers"))
 _CONTEXT_STEP = 256  # llama.cpp gives each sequence a multiple of this
 
 
@@ -61,6 +62,8 @@ class Program(ABC):
     def rates(self, job: Job, settings: Arguments, phases: Collection[Phase]) -> dict[Phase, float]:
         """Tokens a second, from one process. Raises PeerError."""
         arguments = ["-m", job.path, "-t", job.threads, *self._arguments(job, phases), *settings]
+        if self._offers("-ngl") and not _GPU_FLAGS.intersection(settings):
+            arguments += ["-ngl", 0]  # a build with a GPU back end uses it unless told not to
         for _ in range(self._attempts):
             done = self._execute(arguments)
             if done.returncode:
@@ -96,15 +99,22 @@ class Program(ABC):
     def _execute(
         self, arguments: Sequence[object], timeout_s: float | None = None
     ) -> subprocess.CompletedProcess[str]:
-        try:  # any exception in here, Ctrl-C included, kills the program
-            return subprocess.run(
-                [str(self.path), *map(str, arguments)],
+        command = [str(self.path), *map(str, arguments)]
+        try:
+            with subprocess.Popen(
+                command,
                 stdin=subprocess.DEVNULL,
-                capture_output=True,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
                 encoding="utf-8",
                 errors="replace",
-                timeout=timeout_s,
-            )
+            ) as process:
+                try:
+                    output = process.communicate(timeout=timeout_s)
+                finally:  # after Ctrl-C, subprocess.run would not wait for it
+                    process.kill()
+                    process.wait()
+            return subprocess.CompletedProcess(command, process.returncode, *output)
         except subprocess.TimeoutExpired:
             raise PeerError(f"{self.path} gave no answer to --help in {timeout_s} s.") from None
         except OSError as error:

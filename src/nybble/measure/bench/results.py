@@ -88,27 +88,28 @@ def summarize(
     n_tokens = work.n_tokens[phase]
     rates = Spread.of(n_tokens / timing.seconds for timing in timings)
     n_waits = 1 if phase == "prefill" else work.n_steps
-    limit, demand = _demand(phase, work, costs)
+    demands = _demands(phase, work, costs)
+    shares = {name: rates.median * need / getattr(limits, name) for name, need in demands.items()}
+    limit = max(shares, key=lambda name: shares[name])
     return Speed(
         start=work.depth if phase == "prefill" else work.decode_start,
         latency_seconds=Spread.of(timing.seconds / n_waits for timing in timings),
         tokens_per_second=rates,
         limit=limit,
-        share_of_limit=rates.median * demand / getattr(limits, limit),
+        share_of_limit=shares[limit],
         seconds_per_token=_profile(timings, n_tokens) if profile else None,
         against=[_compare(rates, contest, phase) for contest in contests if phase in contest.rates],
     )
 
 
-def _demand(phase: Phase, work: Workload, costs: Costs) -> tuple[str, float]:
-    """The limit that bounds a phase, and the bytes or operations of its mean token."""
+def _demands(phase: Phase, work: Workload, costs: Costs) -> dict[str, float]:
+    """The bytes or operations of a phase's mean token, for each limit that may bound it."""
     if phase == "prefill":
         n_operations = (work.n_in - 1) * costs.prefill_operations + costs.decode_operations
-        return "integer_peak", n_operations / work.n_in
-    if work.batch > 1:
-        return "integer_peak", costs.decode_operations
+        return {"integer_peak": n_operations / work.n_in}
     n_positions = work.decode_start + (work.n_steps + 1) / 2
-    return "bandwidth", costs.weight_bytes + n_positions * costs.kv_bytes
+    demands = {"bandwidth": costs.weight_bytes / work.batch + n_positions * costs.kv_bytes}
+    return demands if work.batch == 1 else demands | {"integer_peak": costs.decode_operations}
 
 
 def _profile(timings: Sequence[Timing], n_tokens: int) -> dict[str, float]:

@@ -7,17 +7,21 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from nybble.checkpoints import open_checkpoint
-from nybble.errors import OptionError
-from nybble.measure.bench.case import Case, Phase
+from nybble.errors import OptionError, ResourceError
+from nybble.llm import LLM
+from nybble.loading import DEFAULT_SAVED_BYTES, check_options, form_intent
+from nybble.measure.bench.case import Case, Phase, Workload
 from nybble.measure.bench.peers import Contest, Peer, show_rates
 from nybble.measure.bench.programs import Job
 from nybble.measure.bench.results import Result, summarize
+from nybble.measure.bench.trials import advise_budget
 from nybble.measure.bench.worker import start_worker
 from nybble.measure.limits import Limits, measure_limits
-from nybble.models import describe, describe_config
+from nybble.models import describe_config
 from nybble.reporting import say_once
 
 _BRIEF_PREFILL_S = 0.25
+_LOAD_DEFAULTS = LLM.__init__.__kwdefaults__ or {}
 
 
 @dataclass(frozen=True)
@@ -28,20 +32,23 @@ class Subject:
     path: Path
     is_gguf: bool
     is_quantized: bool
-    context: int
 
 
 def find_subject(model: str) -> Subject:
     """Downloads the model if need be, so that no load time includes that."""
     with open_checkpoint(model, check_config=describe_config) as found:
-        context = describe(found).context
-        return Subject(found.name, found.path, found.format == "gguf", found.is_quantized, context)
+        return Subject(found.name, found.path, found.format == "gguf", found.is_quantized)
 
 
 def check_case(case: Case, subject: Subject, peers: Sequence[Peer]) -> None:
     """Refuse now what would otherwise fail after minutes of measuring."""
     work = case.workload
-    context = case.load_options.get("context", subject.context)
+    options = check_options(**{**_LOAD_DEFAULTS, **case.load_options})
+    with open_checkpoint(case.model) as checkpoint:
+        intent = form_intent(checkpoint, options)
+    context = intent.context
+    if work.batch > 1 and work.follows_prompt and work.n_steps:
+        _check_room(work, intent.token_bytes, options.cache_budget)
     if work.context > context:
         raise OptionError(
             f"{work.n_in}-{work.n_out} tokens at depth {work.depth} need a context of "
@@ -54,6 +61,16 @@ def check_case(case: Case, subject: Subject, peers: Sequence[Peer]) -> None:
     for peer in peers:
         if len(peer.program(work).phases(work)) < len(work.n_tokens):
             say_once(f"{peer.name} cannot time a prompt at a depth, so only decoding is compared.")
+
+
+def _check_room(work: Workload, token_bytes: int, budget: int | None) -> None:
+    """Decoding must find every prompt still in the cache."""
+    n_bytes = (work.depth + work.batch * work.n_in) * token_bytes
+    if n_bytes > (DEFAULT_SAVED_BYTES if budget is None else budget):
+        raise ResourceError(
+            f"The KV cache would not keep {work.batch} prompts of {work.n_in:,} tokens. "
+            + advise_budget(work, token_bytes)
+        )
 
 
 def run_case(

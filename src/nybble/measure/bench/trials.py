@@ -96,11 +96,14 @@ class Trials:
             problem = f"had room for {len(reply.tokens):,} new tokens, not {n_new:,}"
         else:
             return
-        work = self._case.workload
-        # The margins cover whole pages, and format_bytes rounding down.
-        n_tokens = work.depth + work.batch * (work.context - work.depth + 128)
-        needed = int(1.01 * n_tokens * self._llm._settings.costs.kv_bytes)
         raise ResourceError(
             f"The KV cache {problem}, so the trial timed other work than was asked for. "
-            f"Give --cache-budget {format_bytes(needed).replace(' ', '')} or more."
+            + advise_budget(self._case.workload, self._llm._settings.costs.kv_bytes)
         )
+
+
+def advise_budget(work: Workload, token_bytes: int) -> str:
+    # The margins cover whole pages, and format_bytes rounding down.
+    n_tokens = work.depth + work.batch * (work.context - work.depth + 128)
+    needed = format_bytes(int(1.01 * n_tokens * token_bytes)).replace(" ", "")
+    return f"Give --cache-budget {needed} or more."

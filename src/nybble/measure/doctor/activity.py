@@ -53,7 +53,13 @@ def measure_free_cpus(host: Host, threads: ThreadChoice) -> float | None:
 
 def check_free_cpus(host: Host, threads: ThreadChoice, free: float | None) -> Iterator[Finding]:
     needed = min(threads.count, len(host.allowed))
-    if free is not None and free < needed - max(0.5, 0.15 * needed):
+    if free is None:
+        return
+    # An idle second hardware thread is no free core.
+    n_measured, processors = len(threads.cpus or host.allowed), host.processors
+    n_cores = n_measured * processors.n_cores / processors.n_allowed
+    free = max(0.0, free - max(0.0, n_measured - max(n_cores, needed)))
+    if free < needed - max(0.5, 0.15 * needed):
         n_threads = max(1, round(free))
         lower = f", or use {counted(n_threads, 'thread')}" if n_threads < threads.count else ""
         yield Finding(
