@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nybble.checkpoints.grouped import GroupedCodes
 from nybble.errors import UnsupportedError
 
 
@@ -36,10 +37,12 @@ class Tensor:
     """Compared by identity: a Plan that holds one Tensor twice ties those weights."""
 
     name: str
-    encoding: str  # a key of BLOCKS
+    encoding: str  # a key of BLOCKS or, with `grouped`, a name for display such as "AWQ4"
     shape: tuple[int, ...]  # [n_out, n_in] for a matrix
     blocks: NDArray[np.uint8]  # [n_rows, blocks per row, bytes per block], a view of the file
     drop_pages: Callable[[], None]  # lets the system take back what has been read of the file
+    row_numbers: NDArray[np.intp] | None = None  # its rows among those of `blocks`, unless all
+    grouped: GroupedCodes | None = None  # if set, `blocks` only tells the size in the file
 
     @property
     def n_weights(self) -> int:
@@ -51,7 +54,22 @@ class Tensor:
 
     def rows(self, start: int, stop: int) -> Tensor:
         """One part of a fused matrix."""
+        if self.grouped or self.row_numbers is not None:
+            return self.pick_rows(np.arange(start, stop))
         return replace(self, shape=(stop - start, self.shape[1]), blocks=self.blocks[start:stop])
+
+    def pick_rows(self, rows: NDArray[np.intp]) -> Tensor:
+        """A part whose rows are scattered. Nothing is copied until it is read."""
+        numbers = rows if self.row_numbers is None else self.row_numbers[rows]
+        return replace(self, shape=(len(rows), self.shape[1]), row_numbers=numbers)
+
+    @property
+    def n_bytes(self) -> int:
+        """In the file."""
+        if self.row_numbers is None:
+            return self.blocks.size
+        n_rows = self.grouped.n_rows if self.grouped else len(self.blocks)
+        return self.blocks.size * len(self.row_numbers) // n_rows
 
     def transposed(self) -> Tensor:
         """A float matrix that was stored [n_in, n_out]."""
@@ -59,8 +77,9 @@ class Tensor:
         return replace(self, shape=self.shape[::-1], blocks=self.blocks.transpose(1, 0, 2))
 
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
-        """Contiguous bytes, [stop - start, row_bytes]. Copies only a transposed matrix."""
-        blocks = self.blocks[start:stop]
+        """Contiguous bytes, [stop - start, row_bytes]. Copies only transposed or picked rows."""
+        numbers = self.row_numbers
+        blocks = self.blocks[slice(start, stop) if numbers is None else numbers[start:stop]]
         if not blocks.flags.c_contiguous:
             # Moving whole elements is several times faster than moving their bytes.
             blocks = np.ascontiguousarray(blocks.view(f"u{blocks.shape[2]}")).view(np.uint8)

@@ -28,6 +28,7 @@ class Rope:
 
     frequencies: Vector
     adjacent: bool  # pairs dimension 2i with 2i + 1, not i with i + len(frequencies)
+    magnitude: float = 1.0  # multiplies the cosines and sines
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,28 +41,34 @@ class KVSlot:
 
 @dataclass(frozen=True)
 class Embed:
-    """out = table[token], or out += table[position]."""
+    """out = factor * table[token], or out += table[position]."""
 
     table: Tensor
     out: Buffer
     index: Literal["token", "position"] = "token"
+    factor: float = 1.0
 
 
 @dataclass(frozen=True)
 class Norm:
+    """Normalizes each run of len(weight) values: a whole row, or one head. `out` may be `source`."""
+
     source: Buffer
     out: Buffer
     kind: Literal["rms", "layer"]
     weight: Vector
     bias: Vector | None
     epsilon: float
+    accumulate: bool = False  # adds to `out`
 
 
 @dataclass(frozen=True)
 class Projection:
     """out = source @ weight.T + bias, optionally times activation(source @ gate.T + gate_bias).
 
-    Without a gate, `activation` applies to the result. With `accumulate` it is added to `out`.
+    Without a gate, `activation` applies to the result. Then, in this order, the result is clamped
+    to +-`clip`, bent to soft_cap * tanh(x / soft_cap), multiplied by `factors`, and stored or, with
+    `accumulate`, added to `out`.
     """
 
     weight: Tensor
@@ -71,6 +78,9 @@ class Projection:
     gate: Tensor | None = None
     gate_bias: Vector | None = None
     accumulate: bool = False
+    clip: float | None = None
+    soft_cap: float | None = None
+    factors: Vector | None = None  # one for each output
 
 
 @dataclass(frozen=True)
@@ -81,6 +91,7 @@ class Linear:
     projections: tuple[Projection, ...]
     float_input: bool = False  # never round the source to int8
     label: str = "linear"  # for profiles
+    keep_floats: bool = False  # never quantize its matrices on load
 
 
 @dataclass(frozen=True)
@@ -103,6 +114,34 @@ class Attend:
     rope: Rope | None
     n_heads: int
     scale: float
+    window: int | None = None  # a query sees only this many positions, its own included
+    soft_cap: float | None = None  # scaled scores become soft_cap * tanh(score / soft_cap)
+    slopes: Vector | None = None  # for each head, adds slope * (key's position - query's) after that
+    log_length: int | None = None  # a query at position p, from 1, past L is scaled by ln p / ln L
+
+
+@dataclass(frozen=True)
+class Expert:
+    gate: Tensor
+    up: Tensor
+    down: Tensor
+
+
+@dataclass(frozen=True)
+class Experts:
+    """out += the weighted sum of down(activation(gate(source)) * up(source)) over chosen experts.
+
+    Each row chooses its `n_chosen` highest `scores`. Their weights are a softmax over all the
+    scores or, with `renormalize`, over the chosen ones.
+    """
+
+    source: Buffer
+    scores: Buffer
+    out: Buffer
+    experts: tuple[Expert, ...]
+    n_chosen: int
+    renormalize: bool
+    activation: Activation
 
 
 @dataclass(frozen=True)
@@ -115,7 +154,7 @@ class KeepWanted:
     buffers: tuple[Buffer, ...]
 
 
-Operation = Embed | Norm | Linear | StoreKV | Attend | KeepWanted
+Operation = Embed | Norm | Linear | StoreKV | Attend | Experts | KeepWanted
 
 
 @dataclass(frozen=True)
