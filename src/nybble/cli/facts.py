@@ -62,5 +62,5 @@ def _tally(tensors: Iterable[Tensor]) -> dict[str, dict[str, int]]:
     for tensor in tensors:
         share = shares.setdefault(tensor.encoding, {"tensors": 0, "bytes": 0})
         share["tensors"] += 1
-        share["bytes"] += tensor.blocks.nbytes
+        share["bytes"] += tensor.n_bytes
     return dict(sorted(shares.items(), key=lambda item: -item[1]["bytes"]))

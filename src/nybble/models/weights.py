@@ -22,7 +22,8 @@ class Weights:
         self._unused = dict(checkpoint.tensors)
 
     def matrix(self, stem: str, n_out: int, n_in: int, *, transposed: bool = False) -> Tensor:
-        if transposed:
+        tensor = self._find(f"{stem}.weight")
+        if transposed and tensor and not tensor.grouped:  # quantizers store every matrix one way
             return self._take(f"{stem}.weight", (n_in, n_out)).transposed()
         return self._take(f"{stem}.weight", (n_out, n_in))
 
@@ -53,7 +54,11 @@ class Weights:
         return embedding, head
 
     def refuse_unused(self) -> None:
-        unused = [name for name in self._unused if not name.endswith(self._names.ignored)]
+        unused = [
+            name
+            for name, tensor in self._unused.items()
+            if not name.endswith(self._names.ignored) and not _is_zero_bias(tensor)
+        ]
         if unused:
             others = f" (and {len(unused) - 1} more)" if len(unused) > 1 else ""
             raise UnsupportedError(
@@ -72,7 +77,7 @@ class Weights:
                 f"{self._origin} lacks the tensor {name!r}, which its config calls for. "
                 "Download the model again."
             )
-        if tensor.encoding not in BLOCKS:
+        if tensor.encoding not in BLOCKS and not tensor.grouped:
             raise UnsupportedError(
                 f"{self._origin}: tensor {tensor.name!r} has the type {tensor.encoding}. "
                 "Use a version of the model in F32, F16 or BF16."
@@ -86,8 +91,14 @@ class Weights:
         return tensor
 
 
+def _is_zero_bias(tensor: Tensor) -> bool:
+    """AutoGPTQ writes one for each quantized layer that has none."""
+    is_bias = tensor.name.endswith(".bias") and tensor.is_float and len(tensor.shape) == 1
+    return is_bias and not tensor.to_float32().any()
+
+
 def _are_equal(first: Tensor, second: Tensor) -> bool:
-    if first.encoding != second.encoding:
+    if first.encoding != second.encoding or first.grouped:
         return False
     step = max(1, _COMPARE_BYTES // first.blocks[0].size)
     for start in range(0, len(first.blocks), step):
