@@ -24,9 +24,15 @@ class Fields:
             if key.startswith(prefix) and value is not None
         }
         self._unread = set(self.values)
+        self._nulls = {key.removeprefix(prefix) for key, value in values.items() if value is None}
 
     def __contains__(self, key: str) -> bool:
         return key in self.values
+
+    def assume(self, defaults: Mapping[str, object]) -> None:
+        """Fill in keys that are left out. One that is null stays absent."""
+        for key in defaults.keys() - self._nulls:
+            self.values.setdefault(key, defaults[key])
 
     def integer(self, key: str, default: int | None = None, *, least: int = 1, most: int) -> int:
         value = self._get(key, default)
@@ -47,6 +53,21 @@ class Fields:
         if type(value) not in (int, float) or not least <= value <= most:
             raise self.invalid(key, f"a number from {least:g} to {most:g}")
         return float(value)
+
+    def numbers(self, key: str, count: int, *, least: float, most: float) -> list[float]:
+        values = self._get(key, None)
+        is_whole = isinstance(values, list) and len(values) == count
+        if not is_whole or not all(type(v) in (int, float) and least <= v <= most for v in values):
+            raise self.invalid(key, f"a list of {count} numbers from {least:g} to {most:g}")
+        return [float(value) for value in values]
+
+    def choices(self, key: str, count: int, choices: Collection[str]) -> list[str]:
+        values = self._get(key, None)
+        if not isinstance(values, list) or len(values) != count:
+            raise self.invalid(key, f"a list of {count} names")
+        if not all(isinstance(value, str) and value in choices for value in values):
+            raise self.unsupported(key, f"It supports {', '.join(choices)}.")
+        return values
 
     def flag(self, key: str, default: bool) -> bool:
         value = self._get(key, default)
