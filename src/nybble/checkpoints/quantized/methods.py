@@ -1,0 +1,92 @@
+"""Finds a folder's quantization settings, and the reader that they call for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from nybble.checkpoints.fields import Fields
+from nybble.checkpoints.files import quote, read_json
+from nybble.checkpoints.quantized.awq import AwqReader
+from nybble.checkpoints.quantized.compressed import CompressedReader
+from nybble.checkpoints.quantized.gptq import GptqReader
+from nybble.checkpoints.quantized.layer import WAY_OUT, Layer, Reader
+from nybble.checkpoints.quantized.nf4 import Nf4Reader
+from nybble.checkpoints.tensor import Tensor
+from nybble.errors import CheckpointError, UnsupportedError
+
+SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
+
+_READERS: dict[str, Callable[[Fields], Reader]] = {
+    "awq": AwqReader,
+    "gptq": GptqReader,
+    "compressed-tensors": CompressedReader,
+    "bitsandbytes": Nf4Reader,
+}
+# Settings older than "quant_method" are known by a key that only one method has.
+_TELLING_KEYS = {
+    "awq": ("w_bit", "q_group_size", "zero_point"),
+    "gptq": ("desc_act", "sym", "damp_percent", "checkpoint_format"),
+    "compressed-tensors": ("config_groups",),
+    "bitsandbytes": ("load_in_4bit", "load_in_8bit"),
+}
+_PACKED_PARTS = ("qweight", "weight_packed", "weight.absmax")
+
+
+def choose_reader(folder: Path, config: Mapping[str, Any]) -> Reader | None:
+    """None for a float model. Needs no weights, so a refusal can come before their download."""
+    settings = _find_settings(folder, config)
+    if settings is None:
+        return None
+    method = settings.values.get("quant_method") or _implied_method(settings)
+    if not isinstance(method, str) or method.lower() not in _READERS:
+        named = f"the method {quote(method)}" if method else "a method that it does not name"
+        raise UnsupportedError(
+            f"{settings.origin} says that the model is quantized by {named}. nybble reads "
+            f"{', '.join(_READERS)}. {WAY_OUT}"
+        )
+    return _READERS[method.lower()](settings)
+
+
+def join_layers(
+    folder: Path, reader: Reader | None, tensors: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """`tensors`, with one `<stem>.weight` in place of each quantized layer's parts."""
+    joined = dict(tensors)
+    for name, tensor in tensors.items():
+        if reader and (stem := reader.stem(name, tensor)):
+            matrix = reader.read(Layer(folder, stem, joined))
+            if joined.setdefault(matrix.name, matrix) is not matrix:
+                raise CheckpointError(
+                    f"{folder} has {quote(stem)} both quantized and not. "
+                    "Check that all its files belong to the same model."
+                )
+    for name in joined:
+        if name.endswith(tuple(f".{part}" for part in _PACKED_PARTS)):
+            raise CheckpointError(
+                f"{folder} has the quantized tensor {quote(name)}, but no settings for it in "
+                f"config.json or {SETTINGS_FILES[0]}. Download those files again."
+            )
+    return joined
+
+
+def _find_settings(folder: Path, config: Mapping[str, Any]) -> Fields | None:
+    """Those of config.json come first. A file of their own may add to them."""
+    whole = Fields(config, str(folder / "config.json"))
+    keys = ("quantization_config", "compression_config", "quantization")
+    inner = next((whole.section(key) for key in keys if config.get(key)), None)
+    file = next((name for name in SETTINGS_FILES if os.path.lexists(folder / name)), None)
+    if file is None:
+        return inner
+    own = read_json(folder / file)
+    if inner is None:
+        implied = {"quant_method": "gptq"} if own.keys() <= {"bits", "group_size"} else {}
+        return Fields(implied | own, str(folder / file)) if own else None
+    return Fields(own | inner.values, f"{whole.origin} with {file}")
+
+
+def _implied_method(settings: Fields) -> str | None:
+    matches = (name for name, keys in _TELLING_KEYS.items() if any(k in settings for k in keys))
+    return next(matches, None)
