@@ -1,6 +1,7 @@
 import functools
 import json
 import lzma
+import random
 
 import pytest
 import tokenizers
@@ -24,6 +25,17 @@ def samples():
         *("", " ", "a", " a", "  two spaces", "tab\tand\r\nlines\n\n1. first  22 333 4444"),
         *("Hello, world! It's they'RE ", "거북이 🐢 é e\u0301 中文", "x = [1,2]; // ٣"),
     ]
+
+
+@pytest.fixture(scope="session")
+def awkward_texts(samples):
+    """Prose, and runs of one character, where the order of equal merges shows."""
+    rng = random.Random(0)
+    runs = [
+        rng.choice("   \n\t=-.*aeZst0é哈🐢") * rng.choice([1, 1, 2, 3, 7, 21]) for _ in range(900)
+    ]
+    prose = outside.wiki_text().replace("<unk>", "unknown")
+    return [*samples, prose, *("".join(runs[start : start + 6]) for start in range(0, 900, 6))]
 
 
 @pytest.fixture(scope="session")

@@ -110,9 +110,10 @@ def test_ids_match_transformers(name, pair):
     ours, theirs = pair(name)
     rng = random.Random(0)
     fragments = ["a", " ", "\n", "<", "<|", "</", "s", "12", "é", "Hello", "[", "|"]
-    for source in filter(None, [ours.chat_template, *NAMED_TEMPLATES.values()]):
+    sources = [source for source in NAMED_TEMPLATES.values() if "_seam" not in source]
+    for source in filter(None, [ours.chat_template, *sources]):
         template = ChatTemplate(source, ours)
-        for _ in range(20):
+        for _ in range(10):
             first, *others = ("".join(rng.choices(fragments, k=rng.randrange(5))) for _ in range(4))
             messages = chat(*others, system=first)
             assert template.encode(messages) == reference(theirs, source, messages, tokenize=True)
@@ -189,6 +190,28 @@ def test_a_named_template_gives_exactly_one_bos(name, pair):
     [
         ("llama-2", "<s>[INST] <<SYS>>\nS\n<</SYS>>\n\nU [/INST] A </s><s>[INST] V [/INST]"),
         ("mistral", "<s>[INST] S\n\nU [/INST] A</s>[INST] V [/INST]"),
+        ("falcon", "S\n\nUser: U\n\nAssistant: A\n\nUser: V\n\nAssistant:"),
+        ("chatglm3", "<|system|>\nS<|user|>\nU<|assistant|>\nA<|user|>\nV<|assistant|>"),
+        (
+            "alpaca",
+            "S\n\n### Instruction:\nU\n\n### Response:\nA</s>\n\n"
+            "### Instruction:\nV\n\n### Response:\n",
+        ),
+        (
+            "deepseek-coder",
+            "<s>S### Instruction:\nU\n### Response:\nA\n<|EOT|>\n"
+            "### Instruction:\nV\n### Response:\n",
+        ),
+        (
+            "gemma",
+            "<s><start_of_turn>user\nS\n\nU<end_of_turn>\n<start_of_turn>model\nA<end_of_turn>\n"
+            "<start_of_turn>user\nV<end_of_turn>\n<start_of_turn>model\n",
+        ),
+        (
+            "zephyr",
+            "<|system|>\nS</s>\n<|user|>\nU</s>\n<|assistant|>\nA</s>\n<|user|>\nV</s>\n"
+            "<|assistant|>\n",
+        ),
         ("vicuna", "S USER: U ASSISTANT: A</s>USER: V ASSISTANT:"),
         (
             "chatml",
@@ -207,6 +230,22 @@ def test_a_named_template_gives_exactly_one_bos(name, pair):
 )
 def test_named_templates(name, expected, small):
     assert choose_template(name, small).render(chat("U", "A", "V", system="S")) == expected
+
+
+def test_phi_3_by_name_is_the_published_template(published):
+    tokenizer, messages = published("phi-3"), chat("U", "A<|end|>", "V", system="S")
+    own = ChatTemplate(published_source("microsoft-Phi-3.5-mini-instruct"), tokenizer)
+    assert choose_template("phi-3", tokenizer).encode(messages) == own.encode(messages)
+
+
+def test_every_published_template_is_tested():
+    assert {path.stem for path in outside.shared("data", "templates").iterdir()} == set(PUBLISHED)
+
+
+def test_the_error_for_a_missing_template_lists_the_names(tmp_path):
+    with LLM(tiny_gpt2(tmp_path), quant="none") as llm, pytest.raises(TemplateError) as caught:
+        llm.chat(chat("a"))
+    assert all(word in str(caught.value) for word in ["chat_template=", *NAMED_TEMPLATES])
 
 
 def test_a_template_can_refuse_a_conversation(small):

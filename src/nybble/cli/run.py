@@ -75,7 +75,7 @@ def _explain_missing_template(system_prompt: str | None) -> None:
         )
     terminal.note(
         "nybble: this model has no chat template, so it continues the text as with --raw. "
-        "To chat, give one with --chat-template."
+        "To chat, give one with --chat-template, such as vicuna, llama-2, alpaca or chatml."
     )
 
 

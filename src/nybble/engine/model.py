@@ -16,7 +16,7 @@ from nybble.engine.reply import Reply
 from nybble.engine.requests import Request
 from nybble.errors import ContextOverflowError, InputError, ResourceError, TemplateError
 from nybble.machine import format_bytes
-from nybble.text import ChatTemplate, Tokenizer
+from nybble.text import NAMED_TEMPLATES, ChatTemplate, Tokenizer
 
 _LARGE_TEXT = 500_000  # characters
 
@@ -48,7 +48,7 @@ class Model:
         if self.template is None:
             raise TemplateError(
                 f"{self.name} has no chat template. Use generate() for plain text, or load it "
-                "with chat_template= a name, a file or Jinja text."
+                f"with chat_template= a file, Jinja text or a name: {', '.join(NAMED_TEMPLATES)}."
             )
         if isinstance(messages, list | tuple) and messages and isinstance(messages[-1], Mapping):
             self._refuse_huge(messages[-1].get("content"))

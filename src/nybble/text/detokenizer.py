@@ -9,15 +9,15 @@ from collections.abc import Callable
 class Detokenizer:
     """Turns one sequence's tokens into pieces of text that never split a character.
 
-    `token_bytes` gives what a token prints. With `drop_space`, a space at the very start is left
-    out, because the tokenizer would have put it there itself.
+    `token_bytes` gives what a token prints. As much of `opening` as the text starts with is left
+    out, because the tokenizer or the chat format would have put it there itself.
     """
 
-    __slots__ = ("_drop_space", "_pending", "_token_bytes")
+    __slots__ = ("_opening", "_pending", "_token_bytes")
 
-    def __init__(self, token_bytes: Callable[[int], bytes], *, drop_space: bool) -> None:
+    def __init__(self, token_bytes: Callable[[int], bytes], *, opening: bytes) -> None:
         self._token_bytes = token_bytes
-        self._drop_space = drop_space
+        self._opening = opening
         self._pending = b""  # the first bytes of an unfinished character
 
     @property
@@ -28,9 +28,11 @@ class Detokenizer:
     def push(self, token: int) -> str:
         """Return the characters that `token` completes. Invalid bytes become U+FFFD."""
         data = self._pending + self._token_bytes(token)
-        if self._drop_space and data:
-            self._drop_space = False
-            data = data.removeprefix(b" ")
+        while self._opening and data:
+            if data[0] == self._opening[0]:
+                data, self._opening = data[1:], self._opening[1:]
+            else:
+                self._opening = b""
         text, n_used = utf_8_decode(data, "replace", False)
         self._pending = data[n_used:]
         return text

@@ -10,34 +10,44 @@ from typing import TYPE_CHECKING, Any
 
 from nybble.errors import CheckpointError, UnsupportedError
 from nybble.text import spelling
+from nybble.text.dialects import dialect_of_folder
+from nybble.text.model_files import DOWNLOAD_AGAIN, read_json, read_text
+from nybble.text.older_folders import read_older_files
 from nybble.text.tokenizer import Tokenizer, library_errors
 
 if TYPE_CHECKING:
     import tokenizers
 
-MAX_FILE_BYTES = 256 << 20
-
-_FIX = "Download the model again."
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _CLASS_TOKENS = {
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
+    "GPTNeoXTokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
+    "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
 }
 
 
 def tokenizer_from_folder(folder: Path) -> Tokenizer:
-    """Read tokenizer.json and the settings and chat template beside it.
+    """Read the vocabulary, and the settings and chat template beside it.
 
     Raises `CheckpointError` if they are missing or damaged, `UnsupportedError` for a kind of
     tokenizer that nybble cannot decode.
     """
-    backend = _read_backend(folder / "tokenizer.json")
-    config = _read_json(folder / "tokenizer_config.json")
+    config = read_json(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:
-        config |= _read_json(folder / "special_tokens_map.json")
-    with library_errors(CheckpointError, f"{folder}: the tokenizer's settings are invalid", _FIX):
-        spell = _choose_spelling(backend, folder)
-        class_name = _class_name(config, _read_json(folder / "config.json").get("model_type"))
+        config |= read_json(folder / "special_tokens_map.json")
+    model = read_json(folder / "config.json")
+    template = _chat_template(folder, config)
+    problem = f"{folder}: the tokenizer's settings are invalid"
+    with library_errors(CheckpointError, problem, DOWNLOAD_AGAIN):
+        if tokenizer := dialect_of_folder(folder, model, config, template):
+            return tokenizer
+        if os.path.lexists(folder / "tokenizer.json"):
+            backend = _read_backend(folder / "tokenizer.json")
+            spell = _choose_spelling(backend, folder)
+            class_name = _class_name(config, model.get("model_type"))
+        else:
+            backend, spell, class_name = read_older_files(folder, config, model.get("model_type"))
         _follow_class(backend, class_name, config, spell)
         for name, text in _CLASS_TOKENS.get(class_name, {}).items():
             if backend.token_to_id(text) is not None:
@@ -60,52 +70,16 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer:
             start_tokens=start_tokens,
             end_tokens=[ids["eos_token"]] if "eos_token" in ids else [],
             named_tokens=named,
-            chat_template=_chat_template(folder, config),
+            chat_template=template,
             chats_need_start=False,
         )
-
-
-def _read(path: Path) -> str | None:
-    """The text of a model's file, or None if there is no such file."""
-    try:
-        if not os.path.lexists(path):
-            return None
-        if not path.is_file():
-            raise CheckpointError(f"{path} is a broken link, or not a regular file. {_FIX}")
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise CheckpointError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB. {_FIX}")
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except (OSError, UnicodeError) as error:
-        raise CheckpointError(f"Cannot read {path}: {error}. {_FIX}") from None
-    if text.startswith("version https://git-lfs"):
-        raise CheckpointError(f"{path} is a Git LFS pointer. Run `git lfs pull` to get the file.")
-    if text[:256].lstrip().lower().startswith(("<!doctype html", "<html")):
-        raise CheckpointError(f"{path} is an HTML page. Download the file from its direct link.")
-    return text
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    text = _read(path)
-    try:
-        value = {} if text is None else json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON: {error}. {_FIX}") from None
-    if not isinstance(value, dict):
-        raise CheckpointError(f"{path} must hold a JSON object. {_FIX}")
-    return value
 
 
 def _read_backend(path: Path) -> tokenizers.Tokenizer:
     import tokenizers
 
-    text = _read(path)
-    if text is None:
-        raise CheckpointError(
-            f"{path.parent} has no tokenizer.json. Copy it from the model's repository, or write "
-            "it with transformers: AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
-        )
-    with library_errors(CheckpointError, f"{path} is not a valid tokenizer", _FIX):
+    text = read_text(path)
+    with library_errors(CheckpointError, f"{path} is not a valid tokenizer", DOWNLOAD_AGAIN):
         backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
     backend.no_truncation()
     backend.no_padding()
@@ -206,10 +180,9 @@ def _post_processor_prefix(backend: tokenizers.Tokenizer) -> list[int]:
 
 
 def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
-    source = _read(folder / "chat_template.jinja")
-    if source is not None:
-        return source
-    value = config.get("chat_template") or _read_json(folder / "chat_template.json").get(
+    if os.path.lexists(folder / "chat_template.jinja"):
+        return read_text(folder / "chat_template.jinja")
+    value = config.get("chat_template") or read_json(folder / "chat_template.json").get(
         "chat_template"
     )
     if isinstance(value, list):

@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING, Any
 from nybble.errors import CheckpointError, UnsupportedError
 from nybble.reporting import say_once
 from nybble.text import spelling
-from nybble.text.gguf_vocabulary import Kind, Vocabulary, damaged
+from nybble.text.dialects import CHATGLM_ADDED, QWEN_ENDS, chatglm_tokenizer, qwen_tokenizer
+from nybble.text.encoders import Merges, byte_level_encoder, sentencepiece_encoder
+from nybble.text.gguf_vocabulary import Vocabulary, damaged
 from nybble.text.merges import merges_from_scores
+from nybble.text.pieces import Kind
 from nybble.text.split_rules import SPLIT_RULES, SplitRule
 from nybble.text.tokenizer import Tokenizer, library_errors
 
@@ -35,8 +38,12 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
             f"The GGUF file's tokenizer.ggml.model is {model[:80]!r}. nybble reads 'llama' and "
             "'gpt2' vocabularies; use the model's safetensors files instead."
         )
-    rule = _split_rule(metadata.get("tokenizer.ggml.pre")) if model == "gpt2" else None
     vocabulary = Vocabulary(metadata)
+    template = metadata.get("tokenizer.chat_template")
+    template = template if isinstance(template, str) else None
+    if tokenizer := _dialect(metadata.get("general.architecture"), model, vocabulary, template):
+        return tokenizer
+    rule = _split_rule(metadata.get("tokenizer.ggml.pre")) if model == "gpt2" else None
     defaults = {} if rule else _SENTENCEPIECE_IDS
     named = {
         name: token
@@ -48,7 +55,6 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     pieces = vocabulary.tokens.copy()
     for token in vocabulary.of_kind(Kind.UNUSED, Kind.UNDEFINED):
         pieces[token] = ""
-    template = metadata.get("tokenizer.chat_template")
     with library_errors(CheckpointError, "The GGUF vocabulary is invalid", _FIX):
         if rule:
             backend = _byte_level(vocabulary, rule)
@@ -63,9 +69,26 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
             start_tokens=start_tokens,
             end_tokens=end_tokens,
             named_tokens={_NAMES[name]: vocabulary.tokens[token] for name, token in named.items()},
-            chat_template=template if isinstance(template, str) else None,
+            chat_template=template,
             chats_need_start=True,
         )
+
+
+def _dialect(
+    architecture: object, model: str, vocabulary: Vocabulary, template: str | None
+) -> Tokenizer | None:
+    """ChatGLM3 and Qwen v1 follow their own code, which llama.cpp only comes near."""
+    family = str(architecture), model
+    with library_errors(CheckpointError, "The GGUF vocabulary is invalid", _FIX):
+        if family == ("chatglm", "llama") and (n_pieces := vocabulary.find(CHATGLM_ADDED)):
+            pieces = vocabulary.tokens[:n_pieces]
+            scores = vocabulary.numbers("scores", 0)
+            merges = merges_from_scores(pieces, scores, vocabulary.of_kind(Kind.NORMAL))
+            return chatglm_tokenizer(pieces, merges, template)
+        if family == ("qwen", "gpt2") and (n_ranks := vocabulary.find(QWEN_ENDS)):
+            ranks = {text: token for text, token in vocabulary.ids.items() if token < n_ranks}
+            return qwen_tokenizer(ranks, _listed_merges(vocabulary), template)
+    return None
 
 
 def _split_rule(name: object) -> SplitRule:
@@ -100,35 +123,21 @@ def _start_tokens(
 
 
 def _byte_level(vocabulary: Vocabulary, rule: SplitRule) -> tokenizers.Tokenizer:
-    import tokenizers
-    from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
-
     with library_errors(CheckpointError, "The GGUF file's tokenizer.ggml.merges is invalid", _FIX):
-        model = tokenizers.models.BPE(
-            vocabulary.ids, _listed_merges(vocabulary), ignore_merges=rule.whole_words
-        )
-    backend = tokenizers.Tokenizer(model)
-    splits = [Split(tokenizers.Regex(pattern), "isolated") for pattern in rule.patterns]
-    backend.pre_tokenizer = Sequence([*splits, ByteLevel(add_prefix_space=False, use_regex=False)])
-    return backend
+        return byte_level_encoder(vocabulary.ids, _listed_merges(vocabulary), rule)
 
 
 def _sentencepiece(vocabulary: Vocabulary, unknown: int | None) -> tokenizers.Tokenizer:
-    import tokenizers
-    from tokenizers.normalizers import Prepend, Replace, Sequence
-
     joinable = vocabulary.of_kind(Kind.NORMAL, Kind.USER_DEFINED)
-    merges = merges_from_scores(vocabulary.tokens, vocabulary.numbers("scores", 0), joinable)
-    model = tokenizers.models.BPE(vocabulary.ids, merges, byte_fallback=True)
-    if unknown is not None and vocabulary.tokens[unknown]:
-        model.unk_token = vocabulary.tokens[unknown]
-    backend = tokenizers.Tokenizer(model)
-    prefix = [Prepend(" ")] if vocabulary.flag("add_space_prefix", True) else []
-    backend.normalizer = Sequence([*prefix, Replace(" ", spelling.SPACE_MARK)])
-    return backend
+    return sentencepiece_encoder(
+        vocabulary.ids,
+        merges_from_scores(vocabulary.tokens, vocabulary.numbers("scores", 0), joinable),
+        unknown=None if unknown is None else vocabulary.tokens[unknown],
+        add_space=vocabulary.flag("add_space_prefix", True),
+    )
 
 
-def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+def _listed_merges(vocabulary: Vocabulary) -> Merges:
     lines = vocabulary.strings("merges")
     # The library checks each merge, but panics at one that is longer than every token.
     longest_merge, longest_token = (

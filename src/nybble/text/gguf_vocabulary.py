@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
 
 from nybble.errors import CheckpointError
-
-MAX_TOKENS = 1 << 21
-MAX_TOKEN_CHARACTERS = 1024
-MAX_CHARACTERS = 1 << 23  # in all tokens together
+from nybble.text.pieces import Kind, size_problem
 
 _PREFIX = "tokenizer.ggml."
 _END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
@@ -20,23 +16,11 @@ _END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _END_TEXTS = (
     *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>"),
     *("<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<end_of_utterance>", "<turn|>"),
-    *("<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<｜end▁of▁sentence｜>"),
+    *("<EOT>", "_<EOT>", "▁<EOT>", "<|EOT|>", "[EOT]", "[EOS]", "<｜end▁of▁sentence｜>"),
     *("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
 )
 # Some vocabularies hold these as HTML, so they count only where the file calls them control tokens.
 _END_TEXTS_IF_CONTROL = ("</s>", "<eos>")
-
-
-class Kind(IntEnum):
-    """The values of `tokenizer.ggml.token_type`."""
-
-    UNDEFINED = 0
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
-    BYTE = 6
 
 
 def damaged(key: str, problem: str) -> CheckpointError:
@@ -51,12 +35,8 @@ class Vocabulary:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._metadata = metadata
         self.tokens = self.strings("tokens")
-        if not 0 < len(self.tokens) <= MAX_TOKENS:
-            raise damaged("tokens", f"has {len(self.tokens):,} entries, not 1 to {MAX_TOKENS:,}")
-        if max(map(len, self.tokens)) > MAX_TOKEN_CHARACTERS:
-            raise damaged("tokens", f"has an entry of over {MAX_TOKEN_CHARACTERS:,} characters")
-        if sum(map(len, self.tokens)) > MAX_CHARACTERS:
-            raise damaged("tokens", f"has over {MAX_CHARACTERS:,} characters in all")
+        if problem := size_problem(self.tokens):
+            raise damaged("tokens", problem)
         self.ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
         self.ids.pop("", None)
         self.kinds = self.numbers("token_type", Kind.NORMAL)  # [n_tokens]
@@ -109,6 +89,11 @@ class Vocabulary:
         if not 0 <= value < len(self.tokens):
             raise damaged(key, f"is {value}, but there are {len(self.tokens):,} tokens")
         return int(value)
+
+    def find(self, run: list[str]) -> int | None:
+        """The id at which these tokens follow one another."""
+        first = self.ids.get(run[0])
+        return first if first and self.tokens[first : first + len(run)] == run else None
 
     def of_kind(self, *kinds: Kind) -> list[int]:
         return list(np.flatnonzero(np.isin(self.kinds, kinds)).tolist())

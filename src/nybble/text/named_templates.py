@@ -16,6 +16,36 @@ _LLAMA_3 = r"""
 {{- '<|start_header_id|>assistant<|end_header_id|>\n\n' if add_generation_prompt }}
 """
 
+_ZEPHYR = r"""
+{%- for message in messages %}
+    {{- '<|' ~ message.role ~ '|>\n' ~ message.content ~ eos_token ~ '\n' }}
+{%- endfor %}
+{{- '<|assistant|>\n' if add_generation_prompt }}
+"""
+
+_PHI_3 = _ZEPHYR.replace("eos_token", "'<|end|>'")
+
+# These two models' own code encodes the parts of a turn one by one, which `_seam` asks for.
+_QWEN = r"""
+{%- set default = [{'role': 'system', 'content': 'You are a helpful assistant.'}] %}
+{%- for message in (messages if messages[0].role == 'system' else default + messages) %}
+    {{- '<|im_start|>' ~ message.role ~ _seam ~ '\n' ~ _seam ~ message.content ~ '<|im_end|>\n' }}
+{%- endfor %}
+{{- '<|im_start|>assistant\n' if add_generation_prompt }}
+"""
+
+_CHATGLM3 = r"""
+{%- for message in messages %}
+    {%- set role = 'observation' if message.role == 'tool' else message.role %}
+    {%- if role not in ['system', 'user', 'assistant', 'observation'] %}
+        {{- raise_exception('the roles are system, user, assistant and observation or tool') }}
+    {%- endif %}
+    {{- '<|' ~ role ~ '|>' ~ message.metadata ~ '\n' ~ _seam ~ message.content }}
+    {{- '\n' ~ message.tools | tojson(indent=4) if role == 'system' and 'tools' in message }}
+{%- endfor %}
+{{- '<|assistant|>' if add_generation_prompt }}
+"""
+
 # The formats below have a place for one system text, and for user and assistant turns only.
 _SYSTEM_AND_TURNS = r"""
 {%- set system = messages[0].content if messages[0].role == 'system' else none %}
@@ -53,7 +83,62 @@ _MISTRAL = r"""
 {%- endfor %}
 """
 
-# The default system text is the one that Vicuna was trained with.
+_GEMMA = r"""
+{{- bos_token }}
+{%- for turn in turns %}
+    {%- set lead = system | trim ~ '\n\n' if loop.first and system %}
+    {{- '<start_of_turn>' ~ loop.cycle('user', 'model') ~ '\n' }}
+    {{- lead ~ turn.content | trim ~ '<end_of_turn>\n' }}
+{%- endfor %}
+{{- '<start_of_turn>model\n' if add_generation_prompt }}
+"""
+
+_FALCON = r"""
+{{- system | trim if system }}
+{%- for turn in turns %}
+    {{- '\n\n' ~ loop.cycle('User', 'Assistant') ~ ': ' ~ turn.content | trim }}
+{%- endfor %}
+{{- '\n\nAssistant:' if add_generation_prompt }}
+"""
+
+# Each default system text below is the one that the model was trained with.
+_ALPACA = r"""
+{%- if system is none %}
+    {{- 'Below is an instruction that describes a task. ' }}
+    {{- 'Write a response that appropriately completes the request.\n\n' }}
+{%- elif system %}
+    {{- system ~ '\n\n' }}
+{%- endif %}
+{%- for turn in turns %}
+    {%- if turn.role == 'user' %}
+        {{- '### Instruction:\n' ~ turn.content ~ '\n\n' }}
+    {%- else %}
+        {{- '### Response:\n' ~ turn.content | trim ~ eos_token ~ '\n\n' }}
+    {%- endif %}
+{%- endfor %}
+{{- '### Response:\n' if add_generation_prompt }}
+"""
+
+_DEEPSEEK_CODER = r"""
+{{- bos_token }}
+{%- if system is none %}
+    {{- 'You are an AI programming assistant, utilizing the Deepseek Coder model, developed by ' }}
+    {{- 'Deepseek Company, and you only answer questions related to computer science. For ' }}
+    {{- 'politically sensitive questions, security and privacy issues, and other non-computer ' }}
+    {{- 'science questions, you will refuse to answer\n' }}
+{%- else %}
+    {{- system }}
+{%- endif %}
+{%- for turn in turns %}
+    {%- if turn.role == 'user' %}
+        {{- '### Instruction:\n' ~ turn.content ~ '\n' }}
+    {%- else %}
+        {{- '### Response:\n' ~ turn.content ~ '\n<|EOT|>\n' }}
+    {%- endif %}
+{%- endfor %}
+{{- '### Response:\n' if add_generation_prompt }}
+"""
+
 _VICUNA = r"""
 {%- if system is none %}
     {{- 'A chat between a curious user and an artificial intelligence assistant. ' }}
@@ -72,12 +157,20 @@ _VICUNA = r"""
 """
 
 # What closes a turn in the formats that do not use the model's EOS for it.
-TURN_ENDINGS = ("<|im_end|>", "<|eot_id|>")
+TURN_ENDINGS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<|EOT|>")
 
 NAMED_TEMPLATES = {
+    "alpaca": _SYSTEM_AND_TURNS + _ALPACA,
+    "chatglm3": _CHATGLM3,
     "chatml": _CHATML,
+    "deepseek-coder": _SYSTEM_AND_TURNS + _DEEPSEEK_CODER,
+    "falcon": _SYSTEM_AND_TURNS + _FALCON,
+    "gemma": _SYSTEM_AND_TURNS + _GEMMA,
     "llama-2": _SYSTEM_AND_TURNS + _LLAMA_2,
     "llama-3": _LLAMA_3,
     "mistral": _SYSTEM_AND_TURNS + _MISTRAL,
+    "phi-3": _PHI_3,
+    "qwen": _QWEN,
     "vicuna": _SYSTEM_AND_TURNS + _VICUNA,
+    "zephyr": _ZEPHYR,
 }

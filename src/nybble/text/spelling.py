@@ -16,6 +16,7 @@ _HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(_HIDDEN)
 }
+_CHARACTER_OF = {byte: character for character, byte in _BYTE_OF.items()}
 _BYTE_PIECE = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
@@ -25,6 +26,11 @@ def byte_level(piece: str) -> bytes:
         return bytes([_BYTE_OF[character] for character in piece])
     except KeyError:
         return piece.encode()
+
+
+def byte_level_piece(data: bytes) -> str:
+    """The inverse of `byte_level`."""
+    return data.decode("latin-1").translate(_CHARACTER_OF)
 
 
 def sentencepiece(piece: str) -> bytes:

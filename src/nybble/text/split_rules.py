@@ -13,6 +13,7 @@ class SplitRule:
     patterns: tuple[str, ...]  # each cuts further the words that the one before left
     whole_words: bool = False  # a word found in the vocabulary is taken without merging
     add_bos: bool = False  # unless the file says
+    compose: bool = False  # text is first brought to Unicode's form NFC
 
 
 _CONTRACTION = "'s|'t|'re|'ve|'m|'ll|'d"
@@ -41,7 +42,8 @@ _RULES = {
     "llama-bpe llama3 llama-v3 falcon3": SplitRule(
         (_plain_words(_THREE_DIGITS),), whole_words=True, add_bos=True
     ),
-    "dbrx smaug-bpe": SplitRule((_plain_words(_THREE_DIGITS),)),
+    "dbrx smaug-bpe chatglm-bpe": SplitRule((_plain_words(_THREE_DIGITS),)),
+    "glm4": SplitRule((_plain_words(_THREE_DIGITS),), whole_words=True),
     "qwen2 deepseek-r1-qwen stablelm2 megrez": SplitRule((_plain_words(_DIGIT),)),
     "tekken pixtral": SplitRule((_cased_words(_DIGIT),), whole_words=True, add_bos=True),
     "gpt-4o llama4": SplitRule((_cased_words(_THREE_DIGITS, f"(?i:{_CONTRACTION})?"),)),

@@ -11,7 +11,8 @@ from nybble.reporting import say_once
 from nybble.text.files import read_text_file
 from nybble.text.messages import checked_messages, plain_data
 from nybble.text.named_templates import NAMED_TEMPLATES, TURN_ENDINGS
-from nybble.text.tokenizer import Tokenizer
+from nybble.text.shield import SEAM
+from nybble.text.tokenizer import Tokenizer, check_text
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -51,7 +52,9 @@ class ChatTemplate:
     def encode(self, messages: Messages, **variables: Any) -> list[int]:
         """The ids of `render`'s prompt, where only the template can write control tokens."""
         tokenizer = self._tokenizer
-        tokens = tokenizer.encode_bare(self._render(messages, variables, tokenizer.shield))
+        prompt = self._render(messages, variables | {"_seam": SEAM}, tokenizer.shield)
+        check_text(prompt, "The text")
+        tokens = [token for part in prompt.split(SEAM) for token in tokenizer.encode_bare(part)]
         if not tokens:
             raise TemplateError(
                 "The chat template wrote nothing for these messages. Check their roles and "

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 MAX_TEXT_CHARACTERS = 16 << 20
 
 # Some models, such as DeepSeek's, mark turns with added tokens that they do not call special.
-_TURN_MARKER = re.compile(r"<[|｜].+[|｜]>")
+_TURN_MARKER = re.compile(r"<[|｜].+[|｜]>|<(start|end)_of_turn>")
 
 
 @contextmanager
@@ -62,6 +62,8 @@ class Tokenizer:
     id's entry in the vocabulary and `spell` that entry's bytes. `start_tokens` go before every
     prompt: the BOS, if the model wants one. `chats_need_start` says that they go before a chat too
     when its template does not write them. `named_tokens` are template variables like `eos_token`.
+    `unmatched` are control tokens that look like words, so no text is searched for them. `openings`
+    gives, for a control token, the white space that the format puts between it and a text.
     """
 
     def __init__(
@@ -76,6 +78,8 @@ class Tokenizer:
         named_tokens: Mapping[str, str],
         chat_template: str | None,
         chats_need_start: bool,
+        unmatched: Mapping[int, str] | None = None,
+        openings: Mapping[int, bytes] | None = None,
     ) -> None:
         self.n_tokens = n_tokens
         self.start_tokens = list(start_tokens)
@@ -87,6 +91,12 @@ class Tokenizer:
         added = backend.get_added_tokens_decoder()
         self._added = {token: entry.content for token, entry in added.items()}
         self._control = frozenset(token for token, entry in added.items() if entry.special)
+        self._openings = dict(openings or {})
+        self._start_text = ""  # set where the backend cannot find the start tokens itself
+        if unmatched:
+            self._added |= unmatched
+            self._control |= frozenset(unmatched)
+            self._start_text = "".join(self._added[token] for token in start_tokens)
         self._shielded = _prepare_for_shield(backend)
         self._printed_bytes = _printer(n_tokens, piece, spell, self._added, self._control)
         self._space_at_start = spell is spelling.words or self._adds_space("")
@@ -107,9 +117,11 @@ class Tokenizer:
     def encode_bare(self, text: str) -> list[int]:
         """The ids of `text` with nothing added. Raises `InputError`."""
         check_text(text, "The text")
+        start = self.start_tokens if self._start_text and text.startswith(self._start_text) else []
+        text = text.removeprefix(self._start_text)
         with library_errors(InputError, "The tokenizer cannot encode this text", "Change it."):
             # The batch calls start a thread pool, which would not survive a fork.
-            return list(self._backend.encode(text, add_special_tokens=False).ids)
+            return [*start, *self._backend.encode(text, add_special_tokens=False).ids]
 
     def with_start(self, tokens: list[int]) -> list[int]:
         """`tokens` after the model's start tokens, unless they begin with them already."""
@@ -147,7 +159,10 @@ class Tokenizer:
         or an empty prompt a new text begins, and the space is dropped.
         """
         begins_text = len(prompt) == 0 or prompt[-1] in self._control
-        return Detokenizer(self._printed_bytes, drop_space=begins_text and self._space_at_start)
+        opening = b" " if begins_text and self._space_at_start else b""
+        if len(prompt) > 0:
+            opening = self._openings.get(prompt[-1], opening)
+        return Detokenizer(self._printed_bytes, opening=opening)
 
     def _adds_space(self, before: str) -> bool:
         """Whether encoding puts a space in front of the text that follows `before`."""
