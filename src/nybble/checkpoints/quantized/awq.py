@@ -75,8 +75,12 @@ class AwqReader:
             raise layer.damaged(f"has {scales.shape[1]} scales a row for {n_groups} groups")
 
         def read_parameters() -> Parameters:
+            padded = layer.scales(scales)
+            # The padding hides the number of groups from the shapes, but it is all 0.
+            if padded[:, n_groups:].any() or not padded[:, n_groups - 1].any():
+                raise layer.damaged(f"has scales that do not fit the group size {self._group_size}")
             return (
-                layer.finite(np.ascontiguousarray(scales.to_float32()[:, :n_groups].T)),
+                np.ascontiguousarray(padded[:, :n_groups].T),
                 np.ascontiguousarray(unpack(view_words(zeros), 4)[:, :n_groups].T),
             )
 
