@@ -15,13 +15,24 @@ Display = Callable[[str, int, Unit], AbstractContextManager[Advance]]
 _log = logging.getLogger("nybble")
 _said: set[str] = set()
 _display: ContextVar[Display | None] = ContextVar("nybble_progress_display", default=None)
+_is_silent: ContextVar[bool] = ContextVar("nybble_is_silent", default=False)
 
 
 def say_once(message: str) -> None:
     """Warn through the "nybble" logger, which reaches standard error unless it is configured."""
-    if message not in _said:
+    if message not in _said and not _is_silent.get():
         _said.add(message)
         _log.warning("nybble: %s", message)
+
+
+@contextmanager
+def silence() -> Iterator[None]:
+    """Drop the notices of work in this context, for a model that is only being looked at."""
+    token = _is_silent.set(True)
+    try:
+        yield
+    finally:
+        _is_silent.reset(token)
 
 
 @contextmanager

@@ -57,9 +57,9 @@ def test_a_bad_json_file_is_named(tmp_path, name, data, message):
 
 @pytest.mark.parametrize(("data", "message"), [(b"PK\3\4" * 9, "torch"), (b"tjgg" * 9, "GGML")])
 def test_an_older_format_is_called_what_it_is(tmp_path, data, message):
-    (tmp_path / "model.bin").write_bytes(data)
+    (tmp_path / "model.gguf").write_bytes(data)
     with pytest.raises(UnsupportedError, match=message):
-        open_checkpoint(tmp_path / "model.bin")
+        open_checkpoint(tmp_path / "model.gguf")
 
 
 def test_a_file_cut_anywhere_is_refused_with_its_size(file):

@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from huggingface_hub import constants
+from support.archives import to_archives
 from support.tiny import edit_json, tiny_gguf, tiny_llama
 
 from nybble.checkpoints import open_checkpoint
@@ -93,6 +94,14 @@ def test_only_the_needed_files_are_fetched_and_the_weights_last(hub):
     ]
 
 
+@pytest.mark.parametrize("file", ["quantize_config.json", "quant_config.json"])
+def test_quantization_settings_are_fetched_and_checked_before_the_weights(hub, file):
+    edit_json(tiny_llama(hub.folder) / file, quant_method="gptq", checkpoint_format="marlin")
+    with pytest.raises(UnsupportedError, match="marlin"):
+        open_checkpoint(NAME)
+    assert hub.sent == ["config.json", file]
+
+
 def test_progress_goes_to_the_display_alone(hub, capfd):
     bars = {}
 
@@ -157,8 +166,8 @@ def test_files_of_two_revisions_are_not_mixed(hub):
     ("config", "message"),
     [
         ({"model_type": "mamba"}, "mamba"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ({"rope_scaling": {"rope_type": "invented"}}, "invented"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
     ],
 )
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, config, message):
@@ -171,8 +180,9 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, con
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("model.safetensors", "pytorch_model.bin", "torch archive"),
-        ("tokenizer.json", "tokenizer.model", r"no tokenizer\.json"),
+        ("model.safetensors", "model.ggmlv3.q4_0.bin", "GGML"),
+        ("tokenizer.json", "vocab.json", r"no tokenizer\.json"),
+        ("config.json", "params.json", r"no config\.json"),
     ],
 )
 def test_files_that_cannot_be_read_are_not_fetched(hub, old, new, message):
@@ -180,6 +190,34 @@ def test_files_that_cannot_be_read_are_not_fetched(hub, old, new, message):
     with pytest.raises(UnsupportedError, match=message):
         open_checkpoint(NAME)
     assert set(hub.sent) <= {"config.json"}
+
+
+@pytest.mark.parametrize(
+    "names", [["tokenizer.model"], ["vocab.json", "merges.txt"], ["qwen.tiktoken"]]
+)
+def test_older_tokenizer_files_are_fetched_and_satisfy_the_cache(hub, names):
+    (tiny_llama(hub.folder) / "tokenizer.json").unlink()
+    for name in ("added_tokens.json", *names):
+        (hub.folder / name).write_text(name)
+    snapshot = open_checkpoint(NAME).path
+    assert hub.sent[2:] == ["added_tokens.json", *names, "model.safetensors"]
+    hub.n_requests = 0
+    open_checkpoint(NAME)
+    assert hub.n_requests == 0
+    (snapshot / names[-1]).unlink()
+    open_checkpoint(NAME)
+    assert (snapshot / names[-1]).exists()
+
+
+@pytest.mark.parametrize("n_shards", [1, 2])
+def test_torch_archives_are_fetched_when_there_are_no_safetensors(hub, n_shards):
+    to_archives(tiny_llama(hub.folder, shards=n_shards))
+    weights = {path.name for path in hub.folder.glob("pytorch_model*")}
+    (hub.folder / "training_args.bin").write_text("not needed")
+    assert len(open_checkpoint(NAME).tensors) == 21
+    assert {name for name in hub.sent if ".bin" in name} == weights
+    hub.n_requests = 0
+    assert (open_checkpoint(NAME).format, hub.n_requests) == ("torch", 0)
 
 
 def test_a_missing_model_is_reported_as_neither_path_nor_name(hub):

@@ -42,6 +42,7 @@ def test_gguf_is_known_by_its_magic(tmp_path, name):
 def test_a_folder_must_hold_only_one_gguf_model(tmp_path):
     for name in ("a.gguf", "mmproj-a.gguf", "._a.gguf"):
         tiny_gguf(tmp_path / name)
+    tiny_gguf(tmp_path / "eyes.gguf", metadata={"general.architecture": "clip"})
     assert open_checkpoint(".").name == "a"
     tiny_gguf(tmp_path / "b.gguf")
     with pytest.raises(CheckpointError, match=r"2 GGUF models.*a\.gguf.*b\.gguf"):
@@ -79,11 +80,6 @@ def test_what_cannot_name_a_model_is_refused(model):
         open_checkpoint(model)
 
 
-def test_ollama_names_are_refused_with_a_way_out():
-    with pytest.raises(UnsupportedError, match="ollama show"):
-        open_checkpoint("ollama:llama3:8b")
-
-
 @pytest.mark.parametrize("model", ["https://huggingface.co/owner/name", "hf.co/owner/name:Q8_0"])
 def test_web_addresses_are_refused_with_a_way_out(model):
     with pytest.raises(CheckpointError, match=r"web address\. Give a Hugging Face name"):
@@ -96,6 +92,28 @@ def test_an_incomplete_folder_says_what_it_lacks(tmp_path):
     (tiny_llama(tmp_path) / "config.json").unlink()
     with pytest.raises(CheckpointError, match=r"has no config\.json"):
         open_checkpoint(tmp_path)
-    (tiny_llama(tmp_path) / "model.safetensors").rename("pytorch_model.bin")
-    with pytest.raises(UnsupportedError, match=r"torch archive \(pytorch_model\.bin\)"):
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["weights.npz"], "MLX model.*GGUF version"),
+        (["llama-2-7b.ggmlv3.q4_0.bin"], "GGML format.*GGUF version"),
+        (["adapter_model.safetensors"], "LoRA adapter"),
+        (["a.pt", "b.pt"], r"no pytorch_model\.bin\.index\.json"),
+        (["pytorch_model-00001-of-00002.bin"], r"no pytorch_model\.bin\.index\.json"),
+    ],
+)
+def test_a_folder_of_other_weights_is_called_what_it_is(tmp_path, names, message):
+    (tiny_llama(tmp_path) / "model.safetensors").unlink()
+    for name in names:
+        (tmp_path / name).touch()
+    with pytest.raises((CheckpointError, UnsupportedError), match=message):
+        open_checkpoint(tmp_path)
+
+
+def test_a_quantized_mlx_folder_is_refused_by_name(tmp_path):
+    settings = {"group_size": 64, "bits": 4}
+    tiny_llama(tmp_path, quantization=settings, quantization_config=settings)
+    with pytest.raises(UnsupportedError, match=r"MLX model.*GGUF version"):
         open_checkpoint(tmp_path)

@@ -15,15 +15,18 @@ from nybble.checkpoints.generation import generation_from_gguf, generation_from_
 from nybble.checkpoints.gguf import read_gguf
 from nybble.checkpoints.hub import ConfigCheck
 from nybble.checkpoints.locate import locate
-from nybble.checkpoints.safetensors import read_safetensors
+from nybble.checkpoints.quantized import choose_reader, join_layers
+from nybble.checkpoints.shards import are_archives, read_shards
+from nybble.checkpoints.stores.ollama import apply_layers
 from nybble.checkpoints.tensor import BLOCKS, Tensor
+from nybble.checkpoints.vision import text_only
 
 
 @dataclass(eq=False, repr=False)
 class Checkpoint:
     name: str  # the hub name, or that of the folder or file
     path: Path  # the folder, or the GGUF file
-    format: Literal["safetensors", "gguf"]
+    format: Literal["safetensors", "torch", "gguf"]
     config: Mapping[str, Any]  # config.json, or the GGUF metadata
     tensors: Mapping[str, Tensor]
     is_quantized: bool
@@ -44,32 +47,39 @@ class Checkpoint:
 def open_checkpoint(
     model: str | os.PathLike[str], *, check_config: ConfigCheck | None = None
 ) -> Checkpoint:
-    """Map a folder, a GGUF or safetensors file, or a hub model, which is downloaded if need be.
+    """Map a folder, a file of weights, an Ollama model or a hub model, downloaded if need be.
 
-    Only headers are read. Pass `nybble.models.describe_config` as `check_config` to refuse an
+    No weights are read. Pass `nybble.models.describe_config` as `check_config` to refuse an
     unsupported hub model before its weights are downloaded. Raises CheckpointError for a missing
     or damaged model, and UnsupportedError for a format that is not implemented.
     """
-    name, path, shards = locate(model, check_config)
+    name, path, shards, from_ollama = locate(model, check_config)
     if shards:
         config = read_config(path)
-        tensors = read_safetensors(shards)
+        reader = choose_reader(path, config)
+        tensors = join_layers(path, reader, read_shards(shards))
         generation = generation_from_json(
             Fields(config, str(path / CONFIG)), _optional_fields(path / GENERATION_CONFIG)
         )
     else:
-        config, tensors = read_gguf(path)
+        config, tensors = text_only(*read_gguf(path))
         generation = generation_from_gguf(Fields(config, str(path)))
+        if from_ollama:
+            generation.sampling_defaults.update(apply_layers(from_ollama, config))
     return Checkpoint(
         name=name,
         path=path,
-        format="safetensors" if shards else "gguf",
+        format="gguf" if not shards else "torch" if are_archives(shards) else "safetensors",
         config=config,
         tensors=tensors,
-        is_quantized=any(t.encoding in BLOCKS and not t.is_float for t in tensors.values()),
+        is_quantized=any(map(_is_quantized, tensors.values())),
         end_tokens=generation.end_tokens,
         sampling_defaults=generation.sampling_defaults,
     )
+
+
+def _is_quantized(tensor: Tensor) -> bool:
+    return tensor.grouped is not None or (tensor.encoding in BLOCKS and not tensor.is_float)
 
 
 def _optional_fields(path: Path) -> Fields | None:

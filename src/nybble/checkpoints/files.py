@@ -20,6 +20,13 @@ from nybble.checkpoints.tensor import Block, Tensor
 from nybble.errors import CheckpointError, NybbleError, UnsupportedError
 
 MAX_JSON_BYTES = 32 << 20
+ZIP_MAGIC = b"PK\x03\x04"
+GGML_ADVICE = (
+    "the GGML format that came before GGUF. Use the model's GGUF version, or convert it with "
+    "llama.cpp's convert_llama_ggml_to_gguf.py."
+)
+
+_LEGACY_TORCH_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")  # pickled, so after a few bytes
 
 # A page fault may map neighbouring pages too, up to the 2 MiB of a huge page.
 _FAULT_REACH_BYTES = 2 << 20
@@ -57,16 +64,35 @@ def identify(path: Path) -> NybbleError | None:
             f"{path} is an HTML page, not a model file. Download it again from the file's direct "
             "link (on Hugging Face, the one with /resolve/), signed in if the model is gated."
         )
-    if start.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a")):
+    if is_archive(path):
         return UnsupportedError(
-            f"{path} is a torch or zip archive, which nybble does not read. "
-            "Use the model's safetensors or GGUF version."
+            f"{path} is a torch or zip archive, despite its name. Call a torch archive "
+            "pytorch_model.bin, and unpack any other."
         )
     if start.startswith((b"lmgg", b"fmgg", b"tjgg")):
-        return UnsupportedError(
-            f"{path} is in the GGML format that came before GGUF. Use the model's GGUF version."
-        )
+        return UnsupportedError(f"{path} is in {GGML_ADVICE}")
     return None
+
+
+def is_archive(path: Path) -> bool:
+    start = peek(path, 32)
+    return start.startswith(ZIP_MAGIC) or (start[:1] == b"\x80" and _LEGACY_TORCH_MAGIC in start)
+
+
+def peek(path: Path, n_bytes: int) -> bytes:
+    """Empty for a file that cannot be read, which is reported if it turns out to be needed."""
+    try:
+        return read_start(path, n_bytes)
+    except CheckpointError:
+        return b""
+
+
+def visible_children(folder: Path) -> list[Path]:
+    """In order of name. Empty for anything but a folder that can be read."""
+    try:
+        return [folder / name for name in sorted(os.listdir(folder)) if name[0] != "."]
+    except OSError:
+        return []
 
 
 def read_start(path: Path, n_bytes: int) -> bytes:

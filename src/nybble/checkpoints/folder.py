@@ -8,14 +8,20 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from nybble.checkpoints import gguf, safetensors
-from nybble.checkpoints.files import quote, read_json
+from nybble.checkpoints import gguf, safetensors, shards, vision
+from nybble.checkpoints.files import GGML_ADVICE, peek, read_json
+from nybble.checkpoints.gguf_header import MAGIC
 from nybble.errors import CheckpointError, UnsupportedError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 
-_TORCH_WEIGHTS = re.compile(r"pytorch_model.*\.bin|.*\.pth?")
+_ARCHIVE = re.compile(r"(pytorch_model|gptq_model).*\.bin|.*\.pth?")
+_NOT_WEIGHTS = re.compile(r"adapter_model|optimizer|scheduler|scaler|rng_state")  # from training
+_MLX_ADVICE = (
+    "is an MLX model, whose layout nybble does not read. Use the model that it was made from, "
+    "which nybble can quantize on load, or its GGUF version."
+)
 
 
 def list_files(folder: Path) -> list[str]:
@@ -28,33 +34,46 @@ def list_files(folder: Path) -> list[str]:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """config.json, unless it says that the weights are in a quantized layout."""
     path = folder / CONFIG
     if not os.path.lexists(path):
         raise CheckpointError(
             f"{folder} has no {CONFIG}. Download it and the tokenizer's files into that folder."
         )
     config = read_json(path)
-    for key in ("quantization_config", "quantization", "compression_config"):
-        if settings := config.get(key):
-            method = settings.get("quant_method") if isinstance(settings, dict) else None
-            named = f" ({quote(method)})" if method else ""
-            raise UnsupportedError(
-                f"{path} has a {key}{named}, and nybble does not read quantized safetensors. "
-                "Use the original model, which nybble can quantize on load, or its GGUF version."
-            )
+    if isinstance(mlx := config.get("quantization"), dict) and {"bits", "group_size"} <= set(mlx):
+        raise UnsupportedError(f"{folder} {_MLX_ADVICE}")
     return config
 
 
-def choose_safetensors(names: Collection[str]) -> str | None:
-    """The one file that holds the weights or lists their shards."""
-    for name in (safetensors.WHOLE, safetensors.INDEX):
-        if name in names:
-            return name
-    found = [name for name in names if name.endswith(safetensors.SUFFIX)]
-    if len(found) == 1 and not re.search(r"-of-[0-9]+\.", found[0]):
-        return found[0]
+def choose_weights(names: Collection[str]) -> str | None:
+    """The one file that holds the weights or lists their shards. Safetensors are preferred."""
+    names = [name for name in names if not _NOT_WEIGHTS.match(name)]
+    for usual_names, candidates in (
+        ((safetensors.WHOLE, safetensors.INDEX), _safetensors_files(names)),
+        ((shards.ARCHIVE, shards.ARCHIVE_INDEX), _archives(names)),
+    ):
+        for name in usual_names:
+            if name in names:
+                return name
+        if len(candidates) == 1 and not re.search(r"-of-[0-9]+\.", candidates[0]):
+            return candidates[0]
     return None
+
+
+def find_gguf_models(folder: Path, names: Collection[str]) -> list[str]:
+    """As `gguf_models`, for any files on disk. A bad file called .gguf counts, to be reported."""
+    return gguf_models(
+        [
+            name
+            for name in names
+            if (name.endswith(gguf.SUFFIX) or is_gguf(folder / name))
+            and not vision.is_projector(folder / name)
+        ]
+    )
+
+
+def is_gguf(path: Path) -> bool:
+    return peek(path, len(MAGIC)) == MAGIC
 
 
 def gguf_models(names: Collection[str]) -> list[str]:
@@ -63,18 +82,33 @@ def gguf_models(names: Collection[str]) -> list[str]:
 
 
 def no_weights(origin: str, names: Collection[str]) -> CheckpointError | UnsupportedError:
-    """The error for files among which `choose_safetensors` and `gguf_models` find nothing."""
-    if any(name.endswith(safetensors.SUFFIX) for name in names):
-        return CheckpointError(
-            f"{origin} has safetensors files but no {safetensors.INDEX} to say which make up the "
-            "model. Download that index, or give the path of the one file that holds the model."
-        )
-    if archives := [name for name in names if _TORCH_WEIGHTS.fullmatch(name)]:
+    """The error for files among which `choose_weights` and `gguf_models` find nothing."""
+    if any(name.startswith("adapter_model.") for name in names):
         return UnsupportedError(
-            f"{origin} has its weights only as a torch archive ({archives[0]}), which nybble does "
-            "not read. Use a safetensors or GGUF version of the model."
+            f"{origin} holds a LoRA adapter, not a model. Merge it into its base model first."
         )
+    for kind, files, index in (
+        ("safetensors files", _safetensors_files(names), safetensors.INDEX),
+        ("torch archives", _archives(names), shards.ARCHIVE_INDEX),
+    ):
+        if files:
+            return CheckpointError(
+                f"{origin} has {kind} but no {index} to say which make up the model. "
+                "Download that index, or give the path of the one file that holds the model."
+            )
+    if any(re.fullmatch(r"weights.*\.npz", name) for name in names):
+        return UnsupportedError(f"{origin} {_MLX_ADVICE}")
+    if any(re.fullmatch(r".*ggml.*\.bin", name.lower()) for name in names):
+        return UnsupportedError(f"{origin} has its weights only in {GGML_ADVICE}")
     return CheckpointError(
         f"{origin} holds no model weights. Give a folder with {CONFIG} and {safetensors.WHOLE}, "
         "or a GGUF file."
     )
+
+
+def _safetensors_files(names: Collection[str]) -> list[str]:
+    return [name for name in names if name.endswith(safetensors.SUFFIX)]
+
+
+def _archives(names: Collection[str]) -> list[str]:
+    return [name for name in names if _ARCHIVE.fullmatch(name)]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from nybble.checkpoints import folder, gguf, safetensors
+from nybble.checkpoints import folder, gguf, quantized, shards
 from nybble.checkpoints.fields import Fields
 from nybble.errors import CheckpointError, UnsupportedError
 
@@ -24,7 +24,6 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
-    _TOKENIZER,
 )
 _WORD = r"\w[\w.-]{0,95}"
 _NAME = re.compile(rf"((?:{_WORD}/)?{_WORD})(?::(\w[\w./-]*))?", re.ASCII)
@@ -70,10 +69,11 @@ def find_cached(name: HubName) -> Path | None:
         models = _tagged(files, name.tag)
         is_whole = len(models) == 1 and set(gguf.part_names(models[0])) <= set(files)
         return snapshot / models[0] if is_whole else None
-    weights = folder.choose_safetensors([file for file in files if "/" not in file])
-    needed = {folder.CONFIG, _TOKENIZER, weights}
-    if weights == safetensors.INDEX:
-        needed.update(safetensors.read_shard_names(snapshot / weights))
+    top_files = [file for file in files if "/" not in file]
+    weights = folder.choose_weights(top_files)
+    if weights is None or not _tokenizer_files(top_files):
+        return None
+    needed = {folder.CONFIG, *shards.shard_names(snapshot / weights)}
     return snapshot if needed <= set(files) else None
 
 
@@ -91,28 +91,51 @@ def download(name: HubName, check_config: ConfigCheck | None) -> Path:
         return paths[0]
 
     top_files = [file for file in files if "/" not in file]
-    weights = folder.choose_safetensors(top_files)
-    if weights is None:
+    weights = folder.choose_weights(top_files)
+    if weights is None or folder.CONFIG not in files:
         if models := _gguf_models(files):
             raise _choose_a_tag(name, models)
-        raise folder.no_weights(name.repository, top_files)
+        if weights is None:
+            raise folder.no_weights(name.repository, top_files)
+        raise UnsupportedError(
+            f"{name.repository} has no {folder.CONFIG}. Use its transformers or GGUF version."
+        )
     snapshot = repository.fetch(folder.CONFIG).parent
     config = folder.read_config(snapshot)
-    if check_config:
-        check_config(Fields(config, f"{name.repository}/{folder.CONFIG}"))
-    if _TOKENIZER not in files:
-        raise UnsupportedError(
-            f"{name.repository} has no {_TOKENIZER}, the only tokenizer file that nybble reads. "
-            "Use a GGUF version of the model."
-        )
-    for file in _SMALL_FILES:
+    for file in quantized.SETTINGS_FILES:
         if file in files:
             repository.fetch(file)
-    weights_path = repository.fetch(weights)
-    if weights == safetensors.INDEX:
-        for shard in safetensors.read_shard_names(weights_path):
+    quantized.choose_reader(snapshot, config)
+    if check_config:
+        check_config(Fields(config, f"{name.repository}/{folder.CONFIG}"))
+    tokenizer_files = _tokenizer_files(top_files)
+    if not tokenizer_files:
+        raise UnsupportedError(
+            f"{name.repository} has no {_TOKENIZER}, tokenizer.model, vocab.json with merges.txt "
+            "or .tiktoken file. Download it into a folder and add its base model's tokenizer."
+        )
+    for file in (*_SMALL_FILES, *tokenizer_files):
+        if file in files:
+            repository.fetch(file)
+    for shard in shards.shard_names(repository.fetch(weights)):
+        if shard != weights:
             repository.fetch(shard)
     return snapshot
+
+
+def short_tag(file: str) -> str:
+    """The last word of a GGUF file's name, which is usually its type."""
+    return re.split(r"[-./]", gguf.model_name(file))[-1]
+
+
+def _tokenizer_files(files: Collection[str]) -> list[str]:
+    """What to fetch for the tokenizer, optional files first. Empty if there is no vocabulary."""
+    if _TOKENIZER in files:
+        return [_TOKENIZER]
+    found = sorted(f for f in files if f == "tokenizer.model" or f.endswith(".tiktoken"))
+    if "vocab.json" in files and "merges.txt" in files:
+        found += ["vocab.json", "merges.txt"]
+    return ["added_tokens.json", *found] if found else []
 
 
 def _gguf_models(files: Collection[str]) -> list[str]:
@@ -132,7 +155,7 @@ def _choose_a_tag(name: HubName, models: list[str]) -> CheckpointError:
     if not models:
         return CheckpointError(f"{name.repository} has no GGUF files. Leave out :{name.tag}.")
     names = [gguf.model_name(model) for model in models]
-    tags = [re.split(r"[-./]", model)[-1] for model in names]
+    tags = [short_tag(model) for model in models]
     choices = tags if len(set(tags)) == len(tags) else names
     problem = f"has no single GGUF file for {name.tag}" if name.tag else "holds GGUF files"
     return CheckpointError(

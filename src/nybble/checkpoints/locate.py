@@ -7,19 +7,21 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from nybble.checkpoints import folder, gguf, hub, safetensors
-from nybble.checkpoints.files import quote, read_start
-from nybble.checkpoints.gguf_header import MAGIC
-from nybble.errors import CheckpointError, OptionError, UnsupportedError
+from nybble.checkpoints import folder, gguf, hub, safetensors, shards
+from nybble.checkpoints.files import is_archive, quote
+from nybble.checkpoints.stores import ollama
+from nybble.errors import CheckpointError, OptionError
 
-_FILE_SUFFIXES = (gguf.SUFFIX, safetensors.SUFFIX, ".bin", ".pt", ".pth", ".json")
+_WEIGHTS_ENDINGS = (safetensors.SUFFIX, shards.INDEX_SUFFIX, shards.ARCHIVE, ".pt", ".pth")
+_FILE_SUFFIXES = (*_WEIGHTS_ENDINGS, gguf.SUFFIX, ".bin", ".json")
 _WEB_ADDRESS = re.compile(r"https?://|(hf|huggingface)\.co/")
 
 
 class Location(NamedTuple):
     name: str
     path: Path  # a GGUF file, or the folder of `shards`
-    shards: tuple[Path, ...] = ()  # safetensors files
+    shards: tuple[Path, ...] = ()  # safetensors files or torch archives
+    from_ollama: ollama.OllamaModel | None = None
 
 
 def locate(model: str | os.PathLike[str], check_config: hub.ConfigCheck | None) -> Location:
@@ -30,11 +32,9 @@ def locate(model: str | os.PathLike[str], check_config: hub.ConfigCheck | None) 
     path = Path(os.path.expanduser(text))
     if os.path.lexists(path):
         return _on_disk(path)
-    if text.startswith("ollama:"):
-        raise UnsupportedError(
-            f"nybble cannot open Ollama names such as {quote(text)}. Give the path of the GGUF "
-            "file, which `ollama show --modelfile NAME` prints after FROM."
-        )
+    if text.startswith(ollama.PREFIX):
+        pulled = ollama.find(text)
+        return Location(pulled.name, pulled.layers["model"], from_ollama=pulled)
     if _WEB_ADDRESS.match(text):
         raise CheckpointError(
             f"{quote(text)} is a web address. Give a Hugging Face name such as owner/name or "
@@ -67,22 +67,22 @@ def _on_disk(path: Path) -> Location:
     # Symbolic links are never resolved: the files of a hub cache link to a folder of hashes.
     if os.path.isdir(path):
         return _in_folder(path)
-    if _is_gguf(path) or not path.name.endswith((safetensors.SUFFIX, safetensors.INDEX)):
+    is_weights = path.name.endswith(_WEIGHTS_ENDINGS) or is_archive(path)
+    if folder.is_gguf(path) or path.name.endswith(gguf.SUFFIX) or not is_weights:
         return Location(gguf.model_name(path.name), path)
-    index = path.with_name(safetensors.INDEX)
-    if os.path.exists(index) and path.name in safetensors.read_shard_names(index):
-        return _safetensors(index)
-    return _safetensors(path)
+    is_safetensors = path.name.endswith(safetensors.SUFFIX)
+    index = path.with_name(safetensors.INDEX if is_safetensors else shards.ARCHIVE_INDEX)
+    if os.path.exists(index) and path.name in shards.shard_names(index):
+        return _with_config(index)
+    return _with_config(path)
 
 
 def _in_folder(path: Path) -> Location:
     names = folder.list_files(path)
-    weights = folder.choose_safetensors(names)
+    weights = folder.choose_weights(names)
     if weights and folder.CONFIG in names:
-        return _safetensors(path / weights)
-    models = folder.gguf_models(
-        [name for name in names if name.endswith(gguf.SUFFIX) or _is_gguf(path / name)]
-    )
+        return _with_config(path / weights)
+    models = folder.find_gguf_models(path, names)
     if len(models) > 1:
         raise CheckpointError(
             f"{path} holds {len(models)} GGUF models: {quote(models)}. Give the path of one."
@@ -90,19 +90,11 @@ def _in_folder(path: Path) -> Location:
     if models:
         return Location(gguf.model_name(models[0]), path / models[0])
     if weights:
-        return _safetensors(path / weights)
+        return _with_config(path / weights)
     raise folder.no_weights(str(path), names)
 
 
-def _safetensors(file: Path) -> Location:
-    is_index = file.name.endswith(safetensors.INDEX)
-    names = safetensors.read_shard_names(file) if is_index else [file.name]
-    name = os.path.basename(os.path.abspath(file.parent))
-    return Location(name, file.parent, tuple(file.parent / shard for shard in names))
-
-
-def _is_gguf(path: Path) -> bool:
-    try:
-        return read_start(path, len(MAGIC)) == MAGIC
-    except CheckpointError:  # reported if the file turns out to be needed
-        return False
+def _with_config(weights: Path) -> Location:
+    home = weights.parent
+    files = tuple(home / name for name in shards.shard_names(weights))
+    return Location(os.path.basename(os.path.abspath(home)), home, files)

@@ -1,4 +1,4 @@
-"""Safetensors files, whole or sharded.
+"""Safetensors files.
 
 A file is a 64-bit length, a JSON header of that length, and the tensors' bytes with no gaps.
 The safetensors library gives neither offsets nor BF16 views, so the header is parsed here.
@@ -6,9 +6,6 @@ The safetensors library gives neither offsets nor BF16 views, so the header is p
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import Sequence
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,10 +17,9 @@ from nybble.checkpoints.files import (
     identify,
     parse_json,
     quote,
-    read_json,
 )
 from nybble.checkpoints.tensor import Block, Tensor
-from nybble.errors import CheckpointError, UnsupportedError
+from nybble.errors import UnsupportedError
 
 SUFFIX = ".safetensors"
 WHOLE = "model.safetensors"
@@ -32,13 +28,12 @@ MAX_DIMENSIONS = 8
 MAX_DIMENSION = 1 << 40
 
 # Types that no kernel reads are mapped too: GPT-2 files carry BOOL masks that are never used.
-_ELEMENT_BYTES = {
+ELEMENT_BYTES = {
     **dict.fromkeys(["BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"], 1),
     **dict.fromkeys(["F16", "BF16", "U16", "I16"], 2),
     **dict.fromkeys(["F32", "U32", "I32"], 4),
     **dict.fromkeys(["F64", "U64", "I64"], 8),
 }
-_PLAIN_FILE_NAME = re.compile(r"[^/\\:\x00-\x1f\ud800-\udfff]{1,200}\.safetensors")
 
 
 class _Entry(NamedTuple):
@@ -49,34 +44,7 @@ class _Entry(NamedTuple):
     shape: tuple[int, ...]
 
 
-def read_shard_names(index: Path) -> list[str]:
-    """The files that an index names. Only names within its own folder are accepted."""
-    weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise damaged(index, 'it has no "weight_map" from tensors to files')
-    for name in weight_map.values():
-        if not isinstance(name, str) or not _PLAIN_FILE_NAME.fullmatch(name):
-            raise CheckpointError(
-                f"{index} names {quote(name)}, but a shard must be a .safetensors file "
-                "in the model's own folder. Get the model from a source you trust."
-            )
-    return sorted(set(weight_map.values()))
-
-
-def read_safetensors(paths: Sequence[Path]) -> dict[str, Tensor]:
-    """The tensors of all the shards of one model."""
-    tensors: dict[str, Tensor] = {}
-    for path in paths:
-        if not os.path.exists(path):
-            raise CheckpointError(f"{path} is missing. Download it into the model's folder.")
-        shard = _read_file(MappedFile(path))
-        if repeated := shard.keys() & tensors.keys():
-            raise damaged(path, f"tensor {quote(min(repeated))} is in another shard too")
-        tensors |= shard
-    return tensors
-
-
-def _read_file(file: MappedFile) -> dict[str, Tensor]:
+def read_file(file: MappedFile) -> dict[str, Tensor]:
     file.require(8, "its header")
     header_bytes = int.from_bytes(file.data[:8], "little")
     if header_bytes > MAX_JSON_BYTES:
@@ -102,7 +70,7 @@ def _read_file(file: MappedFile) -> dict[str, Tensor]:
     if data_start + end < file.n_bytes:
         raise damaged(file.path, f"it has {file.n_bytes:,} bytes, not {data_start + end:,}")
     return {
-        name: file.tensor(name, dtype, Block(1, _ELEMENT_BYTES[dtype]), shape, data_start + start)
+        name: file.tensor(name, dtype, Block(1, ELEMENT_BYTES[dtype]), shape, data_start + start)
         for start, _, name, dtype, shape in entries
     }
 
@@ -114,12 +82,12 @@ def _check_entry(path: Path, name: str, fields: Any) -> _Entry:
             and all(type(n) is int and 0 <= n <= MAX_DIMENSION for n in (*shape, start, stop))
             and prod(filter(None, shape)) <= MAX_DIMENSION
         ):
-            if dtype not in _ELEMENT_BYTES:
+            if dtype not in ELEMENT_BYTES:
                 raise UnsupportedError(
                     f"{path}: tensor {quote(name)} has the type {quote(dtype)}. "
                     "Use a version of the model in F32, F16 or BF16."
                 )
-            if stop - start != prod(shape) * _ELEMENT_BYTES[dtype]:
+            if stop - start != prod(shape) * ELEMENT_BYTES[dtype]:
                 raise damaged(path, f"the shape and the size of tensor {quote(name)} disagree")
             return _Entry(start, stop, name, dtype, tuple(shape))
     raise damaged(path, f"tensor {quote(name)} has no valid dtype, shape and data_offsets")

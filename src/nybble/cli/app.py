@@ -10,6 +10,7 @@ from nybble.cli import terminal
 from nybble.cli.bench import bench
 from nybble.cli.doctor import doctor
 from nybble.cli.inspect import inspect
+from nybble.cli.list_models import list_models
 from nybble.cli.run import run
 
 
@@ -25,7 +26,8 @@ def _show_version(context: click.Context, parameter: click.Parameter, is_wanted:
 
 
 @click.group(
-    commands=[run, inspect, bench, doctor], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[run, inspect, list_models, bench, doctor],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.option(
     "--version", is_flag=True, expose_value=False, callback=_show_version, help="Show the version."

@@ -1,0 +1,1 @@
+"""Archives written by torch.save, read as data and without torch."""

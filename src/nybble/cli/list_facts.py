@@ -1,0 +1,73 @@
+"""What `nybble list` reports, under the keys of its JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from nybble.checkpoints import Checkpoint, open_checkpoint
+from nybble.checkpoints.stores.search import Found
+from nybble.errors import NybbleError
+from nybble.loading import Intent, check_options, form_intent, read_tokenizer
+from nybble.machine import available_memory
+from nybble.reporting import silence
+
+_USEFUL_CONTEXT = 2048  # tokens that must fit beside the weights
+
+
+def judge_models(models: Iterable[Found]) -> Iterator[dict[str, Any]]:
+    """Makes the checks of a load with the default options, which come before any repacking."""
+    free_bytes = available_memory()
+    good_vocabularies: set[int] = set()
+    for model, source in models:
+        facts: dict[str, Any] = {"model": model, "source": source, "runs": False, "reason": None}
+        facts |= dict.fromkeys(["fits", "weight_bytes", "fitting_context"])
+        try:
+            with silence(), open_checkpoint(model) as checkpoint:
+                intent = _default_intent(checkpoint)
+                _check_tokenizer(checkpoint, good_vocabularies)
+        except NybbleError as error:
+            facts["reason"] = str(error)
+        else:
+            context = min(intent.context, intent.fitting_context(free_bytes))
+            facts |= {
+                "runs": True,
+                "fits": context >= min(intent.context, _USEFUL_CONTEXT),
+                "weight_bytes": intent.weight_bytes,
+                "fitting_context": context,
+            }
+        yield facts
+
+
+def _default_intent(checkpoint: Checkpoint) -> Intent:
+    options = check_options(
+        quant="auto",
+        activations="int8",
+        kv="float16",
+        threads=None,
+        context=None,
+        cache_budget=None,
+        chat_template=None,
+    )
+    return form_intent(checkpoint, options)
+
+
+def _check_tokenizer(checkpoint: Checkpoint, good_vocabularies: set[int]) -> None:
+    """Building one is the slowest check, and the GGUF files of a family share theirs."""
+    if checkpoint.format != "gguf":
+        read_tokenizer(checkpoint)
+        return
+    fingerprint = hash(
+        tuple(
+            (key, tuple(value) if isinstance(value, list) else _hashable(value))
+            for key, value in checkpoint.config.items()
+            if key.startswith("tokenizer.ggml.")
+        )
+    )
+    if fingerprint not in good_vocabularies:
+        read_tokenizer(checkpoint)
+        good_vocabularies.add(fingerprint)
+
+
+def _hashable(value: Any) -> object:
+    return value.tobytes() if hasattr(value, "tobytes") else value
