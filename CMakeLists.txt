@@ -43,14 +43,16 @@ else()
   set(os linux)
 endif()
 add_library(nybble_core STATIC
+  core/formats/grouped.cpp
   core/formats/repack.cpp
   core/runtime/attention_job.cpp
   core/runtime/dispatch.cpp
+  core/runtime/experts_job.cpp
   core/runtime/interpreter.cpp
   core/runtime/kv_pages.cpp
-  core/runtime/linear_job.cpp
   core/runtime/os_${os}.cpp
   core/runtime/probes.cpp
+  core/runtime/product_job.cpp
   core/runtime/program.cpp
   core/runtime/thread_pool.cpp
   core/sampling/sampler.cpp)

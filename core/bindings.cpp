@@ -12,6 +12,7 @@
 #include <exception>
 #include <thread>
 
+#include "formats/grouped.h"
 #include "formats/repack.h"
 #include "runtime/dispatch.h"
 #include "runtime/interpreter.h"
@@ -125,10 +126,13 @@ bool step(Model& model, std::vector<ChunkTuple> tuples, Array<float, 2> logits,
   return finished;
 }
 
-Matrix checked_shape(Layout layout, int n_out, int n_in) {
+Matrix checked_shape(Layout layout, int n_out, int n_in, int block_groups, Layout scale_type) {
   require(n_out > 0 && n_in > 0 && std::max(n_out, n_in) <= 1 << 24,
           "a matrix's size is out of range");
-  return shape_matrix(layout, n_out, n_in);
+  require(
+      block_groups > 0 && kMostBlockGroups % block_groups == 0 && traits_of(scale_type).is_float,
+      "a block's shape is out of range");
+  return shape_matrix(layout, n_out, n_in, block_groups, scale_type);
 }
 
 void bind_weights(nb::module_& m) {
@@ -140,14 +144,33 @@ void bind_weights(nb::module_& m) {
       .value("FLAT5", Layout::kFlat5)
       .value("FLAT6", Layout::kFlat6)
       .value("FLAT8", Layout::kFlat8)
+      .value("OFFSET4", Layout::kOffset4)
+      .value("OFFSET5", Layout::kOffset5)
+      .value("FLATIQ4", Layout::kFlatIQ4)
+      .value("FLATFP4", Layout::kFlatFP4)
+      .value("NESTED2", Layout::kNested2)
+      .value("NESTED3", Layout::kNested3)
       .value("NESTED4", Layout::kNested4)
-      .value("NESTED6", Layout::kNested6);
+      .value("NESTED5", Layout::kNested5)
+      .value("NESTED6", Layout::kNested6)
+      .value("NESTEDIQ4", Layout::kNestedIQ4)
+      .value("GROUPED2", Layout::kGrouped2)
+      .value("GROUPED3", Layout::kGrouped3)
+      .value("GROUPED4", Layout::kGrouped4)
+      .value("GROUPED8", Layout::kGrouped8)
+      .value("GROUPEDNF4", Layout::kGroupedNF4);
+  nb::enum_<Packing>(m, "Packing")
+      .value("stream", Packing::kStream)
+      .value("signed", Packing::kSigned)
+      .value("nf4", Packing::kHighNibbleFirst)
+      .value("awq", Packing::kAwq);
   m.attr("STRIP_ROWS") = kStripRows;
   m.def("lossless_layout",
         [](std::string_view encoding) { return find_encoding(encoding).layout; });
-  m.def("matrix_bytes", [](Layout layout, int n_out, int n_in) {
-    return matrix_bytes(checked_shape(layout, n_out, n_in));
-  });
+  m.def("matrix_bytes",
+        [](Layout layout, int n_out, int n_in, int block_groups, Layout scale_type) {
+          return matrix_bytes(checked_shape(layout, n_out, n_in, block_groups, scale_type));
+        });
   m.def("allocate", [](size_t n_bytes) {
     auto* memory = new Memory(n_bytes);
     nb::capsule owner(memory, [](void* owned) noexcept { delete static_cast<Memory*>(owned); });
@@ -157,22 +180,49 @@ void bind_weights(nb::module_& m) {
   nb::class_<Matrix>(m, "Matrix")
       .def(
           "__init__",
-          [](Matrix* self, Layout layout, int n_out, int n_in, Array<uint8_t, 1> storage) {
-            Matrix matrix = checked_shape(layout, n_out, n_in);
+          [](Matrix* self, Layout layout, int n_out, int n_in, int block_groups, Layout scale_type,
+             Array<uint8_t, 1> storage) {
+            Matrix matrix = checked_shape(layout, n_out, n_in, block_groups, scale_type);
             matrix.data = storage.data();
             require(storage.size() == matrix_bytes(matrix) && uintptr_t(matrix.data) % 4 == 0,
                     "the storage does not fit the matrix");
             new (self) Matrix(matrix);
           },
-          "layout"_a, "n_out"_a, "n_in"_a, "storage"_a.noconvert());
+          "layout"_a, "n_out"_a, "n_in"_a, "block_groups"_a, "scale_type"_a,
+          "storage"_a.noconvert())
+      .def(
+          "set_order",
+          [](Matrix& self, Array<const int32_t, 1> order, int source_width) {
+            const auto fits = [&](int32_t index) { return index >= -1 && index < source_width; };
+            require(order.size() == size_t(self.n_in) && self.n_in % kGroupSize == 0 &&
+                        std::all_of(order.data(), order.data() + order.size(), fits),
+                    "the order does not fit the matrix");
+            self.order = order.data();
+            self.source_width = source_width;
+          },
+          "order"_a.noconvert(), "source_width"_a);
 
   nb::class_<Workers>(m, "Workers")
       .def(nb::init<std::string_view, int>())
-      .def("repack", [](Workers& self, const Matrix& matrix, int first_row,
-                        std::string_view encoding, Array<const uint8_t, 2> rows) {
-        const EncodingInfo& info = find_encoding(encoding);
+      .def("repack",
+           [](Workers& self, const Matrix& matrix, int first_row, std::string_view encoding,
+              Array<const uint8_t, 2> rows) {
+             const EncodingInfo& info = find_encoding(encoding);
+             const WithoutGil unlocked;
+             return repack(self.kernels, self.pool, info, {rows.data(), rows.size()}, first_row,
+                           matrix);
+           })
+      .def("repack_grouped", [](Workers& self, const Matrix& matrix, Packing packing,
+                                nb::ndarray<const uint32_t, nb::ndim<2>, nb::device::cpu> words,
+                                Array<const uint8_t, 2> scales, Array<const uint8_t, 2> offsets) {
+        const GroupedSource source{packing,
+                                   reinterpret_cast<const uint8_t*>(words.data()),
+                                   {words.shape(0), words.shape(1)},
+                                   {4 * words.stride(0), 4 * words.stride(1)},
+                                   {scales.data(), scales.size()},
+                                   {offsets.data(), offsets.size()}};
         const WithoutGil unlocked;
-        return repack(self.kernels, self.pool, info, {rows.data(), rows.size()}, first_row, matrix);
+        repack_grouped(self.pool, source, matrix);
       });
 }
 
@@ -197,35 +247,46 @@ void bind_program(nb::module_& m) {
   nb::enum_<KVType>(m, "KVType").value("float16", KVType::kFloat16).value("int8", KVType::kInt8);
 
   using OptionalVector = std::optional<Vector>;
-  nb::class_<Embed>(m, "Embed").def(nb::init<Matrix, int, bool>());
+  nb::class_<Embed>(m, "Embed").def(nb::init<Matrix, int, bool, float>());
   nb::class_<Norm>(m, "Norm").def(
       "__init__",
       [](Norm* self, int source, int out, bool subtract_mean, Vector weight, OptionalVector bias,
-         float epsilon) {
-        new (self) Norm{source, out, subtract_mean, copy_of(weight), copy_of(bias), epsilon};
+         float epsilon, bool accumulate) {
+        new (self)
+            Norm{source, out, subtract_mean, copy_of(weight), copy_of(bias), epsilon, accumulate};
       },
-      "source"_a, "out"_a, "subtract_mean"_a, "weight"_a, "bias"_a.none(), "epsilon"_a);
+      "source"_a, "out"_a, "subtract_mean"_a, "weight"_a, "bias"_a.none(), "epsilon"_a,
+      "accumulate"_a);
   nb::class_<Projection>(m, "Projection")
       .def(
           "__init__",
           [](Projection* self, Matrix weight, int out, OptionalVector bias, Activation activation,
-             std::optional<Matrix> gate, OptionalVector gate_bias, bool accumulate) {
+             std::optional<Matrix> gate, OptionalVector gate_bias, bool accumulate, float clip,
+             float soft_cap, OptionalVector factors) {
             new (self) Projection{
-                weight, out, copy_of(bias), activation, gate, copy_of(gate_bias), accumulate};
+                weight,     out,  copy_of(bias), activation,      gate, copy_of(gate_bias),
+                accumulate, clip, soft_cap,      copy_of(factors)};
           },
-          "weight"_a, "out"_a, "bias"_a.none(), "activation"_a, "gate"_a.none(),
-          "gate_bias"_a.none(), "accumulate"_a);
+          "weight"_a, "out"_a, "bias"_a = nb::none(), "activation"_a = Activation::kNone,
+          "gate"_a = nb::none(), "gate_bias"_a = nb::none(), "accumulate"_a = false,
+          "clip"_a = 0.0f, "soft_cap"_a = 0.0f, "factors"_a = nb::none());
+  nb::class_<Experts>(m, "Experts")
+      .def(nb::init<int, int, int, std::vector<Projection>, std::vector<Projection>, int, bool,
+                    bool>());
   nb::class_<Linear>(m, "Linear").def(nb::init<int, std::vector<Projection>, bool>());
   nb::class_<StoreKV>(m, "StoreKV")
       .def(nb::init<int, int, int, std::optional<int>>(), "key"_a, "value"_a, "slot"_a,
            "rope"_a.none());
   nb::class_<Attend>(m, "Attend")
-      .def(nb::init<int, int, int, std::optional<int>, int, float>(), "query"_a, "out"_a, "slot"_a,
-           "rope"_a.none(), "n_heads"_a, "scale"_a);
+      .def(nb::init<int, int, int, std::optional<int>, int, float, int, float, std::vector<float>,
+                    int>(),
+           "query"_a, "out"_a, "slot"_a, "rope"_a.none(), "n_heads"_a, "scale"_a, "window"_a,
+           "soft_cap"_a, "slopes"_a, "log_length"_a);
   nb::class_<KeepWanted>(m, "KeepWanted").def(nb::init<std::vector<int>>());
-  nb::class_<Rope>(m, "Rope").def("__init__", [](Rope* self, Vector frequencies, bool adjacent) {
-    new (self) Rope{copy_of(frequencies), adjacent};
-  });
+  nb::class_<Rope>(m, "Rope").def(
+      "__init__", [](Rope* self, Vector frequencies, bool adjacent, float magnitude) {
+        new (self) Rope{copy_of(frequencies), adjacent, magnitude};
+      });
   nb::class_<KVSlot>(m, "KVSlot").def(nb::init<int, int>());
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::vector<int>, int, std::vector<KVSlot>, KVType, std::vector<Rope>,

@@ -43,47 +43,40 @@ NYBBLE_INLINE void transpose(Bytes16 a, Bytes16 b, Bytes16 c, Bytes16 d, Bytes16
 #undef NYBBLE_SHUFFLE
 }
 
-template <int kBits, int kLines>
-NYBBLE_INLINE uint8_t* write_lines(const Bytes16* quads, uint8_t* out) {
-  NYBBLE_UNROLL
-  for (int line = 0; line < kLines; ++line) {
-    const Bytes16 packed = pack_line<kBits>(quads, line);
-    std::memcpy(out + line * kLineBytes, &packed, sizeof packed);
-  }
-  return out + kLines * kLineBytes;
-}
-
 // Writes rows first_row to first_row + 3 of a panel's block.
 template <Layout kLayout>
 NYBBLE_INLINE void write_rows(const NeutralBlock* rows, int first_row, uint8_t* block) {
   constexpr LayoutTraits kTraits = traits_of(kLayout);
+  constexpr BlockShape kShape = shape_block(kLayout);
   NYBBLE_UNROLL
   for (int r = 0; r < 4; ++r) {
     std::memcpy(block + 2 * (first_row + r), &rows[r].scale, 2);
-    if (kTraits.has_offsets) {
-      std::memcpy(block + kHalvesBytes + 2 * (first_row + r), &rows[r].offset_scale, 2);
-    }
+    if (kTraits.has_offsets)
+      std::memcpy(block + kShape.offsets + 2 * (first_row + r), &rows[r].offset, 2);
   }
-  uint8_t* out = block + (1 + kTraits.has_offsets) * kHalvesBytes + 4 * first_row;
   Bytes16 quads[kQuadsPerGroup];
   if constexpr (kTraits.nested) {
-    transpose(rows[0].small_scales, rows[1].small_scales, rows[2].small_scales,
-              rows[3].small_scales, quads);
-    out = kTraits.has_offsets ? write_lines<6, 3>(quads, out) : write_lines<8, 4>(quads, out);
+    for (int i = 0; 4 * i < small_quads(kTraits); ++i) {
+      transpose(rows[0].smalls[i], rows[1].smalls[i], rows[2].smalls[i], rows[3].smalls[i],
+                quads + 4 * i);
+    }
+    write_lines<kTraits.small_bits, (kShape.codes - kShape.smalls) / kLineBytes>(
+        quads, block + kShape.smalls + 4 * first_row);
   }
-  for (int i = 0; i < 2 * groups_per_block(kTraits); i += 2) {
+  uint8_t* out = block + kShape.codes + 4 * first_row;
+  for (int i = 0; i < 2 * kShape.n_groups; i += 2, out += kTraits.bits * kLineBytes) {
     if constexpr (kTraits.bits == 4) {  // packing first halves the transposing
       const auto packed = [&](int r) { return rows[r].codes[i] | rows[r].codes[i + 1] << 4; };
       transpose(packed(0), packed(1), packed(2), packed(3), quads);
-      out = write_lines<8, 4>(quads, out);
-      continue;
+      write_lines<8, 4>(quads, out);
+    } else {
+      NYBBLE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        transpose(rows[0].codes[i + half], rows[1].codes[i + half], rows[2].codes[i + half],
+                  rows[3].codes[i + half], quads + 4 * half);
+      }
+      write_lines<kTraits.bits>(quads, out);
     }
-    NYBBLE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      transpose(rows[0].codes[i + half], rows[1].codes[i + half], rows[2].codes[i + half],
-                rows[3].codes[i + half], quads + 4 * half);
-    }
-    out = write_lines<kTraits.bits, kTraits.bits>(quads, out);
   }
 }
 
@@ -92,9 +85,10 @@ void repack_blocks(const SourceStrip& source, uint8_t* out) {
   constexpr EncodingInfo kInfo = kEncodings[int(kEncoding)];
   static_assert(kInfo.encoding == kEncoding);
   static constexpr uint8_t kZeroBlock[kInfo.block_bytes] = {};  // a zero scale makes zero weights
+  constexpr int kBlockBytes = shape_block(kInfo.layout).n_bytes;
   const int n_blocks = int(source.row_bytes / kInfo.block_bytes);
   for (int panel = 0; panel < kStripRows; panel += kPanelRows) {
-    for (int block = 0; block < n_blocks; ++block, out += block_bytes(traits_of(kInfo.layout))) {
+    for (int block = 0; block < n_blocks; ++block, out += kBlockBytes) {
       prefetch_part(source.data, kPanelRows * kInfo.block_bytes,
                     (panel / kPanelRows + 1) * n_blocks + block);
       for (int first_row = 0; first_row < kPanelRows; first_row += 4) {
@@ -102,10 +96,14 @@ void repack_blocks(const SourceStrip& source, uint8_t* out) {
         NYBBLE_UNROLL
         for (int r = 0; r < 4; ++r) {
           const int row = panel + first_row + r;
-          read_block<kEncoding>(
+          const uint8_t* from =
               row < source.n_rows ? source.data + row * source.row_bytes + block * kInfo.block_bytes
-                                  : kZeroBlock,
-              rows[r]);
+                                  : kZeroBlock;
+          if constexpr (traits_of(kInfo.layout).nested) {
+            read_nested_block<kEncoding>(from, rows[r]);
+          } else {
+            read_flat_block<kEncoding>(from, rows[r]);
+          }
         }
         write_rows<kInfo.layout>(rows, first_row, out);
       }
@@ -121,7 +119,7 @@ void transpose_group(const SourceStrip& source, int group, uint8_t* out) {
   constexpr size_t kGroupBytes = kGroupSize * kStripRows * sizeof(Element);
   prefetch_part(source.data, kGroupBytes, int(source.row_bytes * kStripRows / kGroupBytes) + group);
   if (n_inputs < kGroupSize || source.n_rows < kStripRows) std::memset(out, 0, kGroupBytes);
-  for (int row = 0; row < source.n_rows; ++row) {
+  for (int row = 0; n_inputs > 0 && row < source.n_rows; ++row) {
     const uint8_t* from =
         source.data + row * source.row_bytes + group * kGroupSize * sizeof(Element);
     for (int k = 0; k < n_inputs; ++k) {
@@ -134,53 +132,56 @@ void transpose_group(const SourceStrip& source, int group, uint8_t* out) {
 template <class Element>
 bool repack_floats(const KernelSet& kernels, Layout source_layout, const SourceStrip& source,
                    const Matrix& matrix, int strip) {
-  alignas(64) uint8_t group_data[kGroupSize * kStripRows * sizeof(Element)];
+  constexpr size_t kGroupBytes = kGroupSize * kStripRows * sizeof(Element);
+  alignas(64) uint8_t block[kMostQuantizedGroups * kGroupBytes];
   for (int group = 0; group < matrix.n_groups; ++group) {
     if (matrix.layout == source_layout) {
-      transpose_group<Element>(
-          source, group, matrix.data + strip * matrix.strip_bytes + group * sizeof group_data);
-    } else {
-      transpose_group<Element>(source, group, group_data);
-      if (!kernels.quantize_group(source_layout, group_data, matrix, strip, group)) return false;
+      transpose_group<Element>(source, group,
+                               find_block(matrix, 2 * strip, 0) + group * kGroupBytes);
+      continue;
+    }
+    const int n = matrix.block.n_groups;
+    transpose_group<Element>(source, group, block + group % n * kGroupBytes);
+    if (group % n == n - 1 &&
+        !kernels.quantize_block(source_layout, block, matrix, strip, group / n)) {
+      return false;
     }
   }
   return true;
 }
 
+template <size_t kIndex = size_t(Encoding::kQ8_0)>
+void repack_blocks_of(Encoding encoding, const SourceStrip& source, uint8_t* out) {
+  if (size_t(encoding) == kIndex) return repack_blocks<Encoding(kIndex)>(source, out);
+  if constexpr (kIndex + 1 < std::size(kEncodings))
+    repack_blocks_of<kIndex + 1>(encoding, source, out);
+}
+
 bool repack_strip(const KernelSet& kernels, const EncodingInfo& encoding, const SourceStrip& source,
                   const Matrix& matrix, int strip) {
-  uint8_t* out = matrix.data + strip * matrix.strip_bytes;
-  switch (encoding.encoding) {
-    case Encoding::kF32:
-      return repack_floats<uint32_t>(kernels, encoding.layout, source, matrix, strip);
-    case Encoding::kF16:
-    case Encoding::kBF16:
-      return repack_floats<uint16_t>(kernels, encoding.layout, source, matrix, strip);
-    case Encoding::kQ8_0:
-      repack_blocks<Encoding::kQ8_0>(source, out);
-      break;
-    case Encoding::kQ5_0:
-      repack_blocks<Encoding::kQ5_0>(source, out);
-      break;
-    case Encoding::kQ4_0:
-      repack_blocks<Encoding::kQ4_0>(source, out);
-      break;
-    case Encoding::kQ4_K:
-      repack_blocks<Encoding::kQ4_K>(source, out);
-      break;
-    case Encoding::kQ6_K:
-      repack_blocks<Encoding::kQ6_K>(source, out);
-      break;
+  if (!traits_of(encoding.layout).is_float) {
+    repack_blocks_of(encoding.encoding, source, find_block(matrix, 2 * strip, 0));
+    return true;
   }
-  return true;
+  return encoding.block_bytes == 4
+             ? repack_floats<uint32_t>(kernels, encoding.layout, source, matrix, strip)
+             : repack_floats<uint16_t>(kernels, encoding.layout, source, matrix, strip);
+}
+
+bool can_quantize_to(const Matrix& matrix) {
+  const LayoutTraits traits = traits_of(matrix.layout);
+  if (traits.grouped) {
+    return traits.bits < 8 && matrix.block.scale_type == Layout::kF16 &&
+           matrix.block.n_groups <= kMostQuantizedGroups && !matrix.order;
+  }
+  return !traits.is_float && !traits.nested && !traits.has_offsets && traits.table == Table::kNone;
 }
 
 }  // namespace
 
 bool repack(const KernelSet& kernels, ThreadPool& pool, const EncodingInfo& encoding,
             std::span<const uint8_t> rows, int first_row, const Matrix& matrix) {
-  const LayoutTraits target = traits_of(matrix.layout);
-  const bool quantizes = traits_of(encoding.layout).is_float && !target.is_float && !target.nested;
+  const bool quantizes = traits_of(encoding.layout).is_float && can_quantize_to(matrix);
   require(matrix.layout == encoding.layout || quantizes, "the layout cannot hold this encoding");
   require(matrix.n_in % encoding.block_weights == 0, "a row is not made of whole blocks");
   const size_t row_bytes = size_t(matrix.n_in / encoding.block_weights) * encoding.block_bytes;

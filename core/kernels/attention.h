@@ -25,19 +25,49 @@ static AttentionScratch divide_scratch(uint8_t* scratch, int head_size) {
 static void prepare_queries(const AttentionTile& tile, float* queries) {
   const int size = tile.head.head_size;
   for (int t = 0; t < tile.n_tokens; ++t) {
+    const int length = tile.first_position + t + 1, log_length = tile.scoring.log_length;
+    float scale = tile.scoring.scale * kLog2E;
+    if (log_length > 0 && length > log_length) {
+      scale *= float(__builtin_log(length) / __builtin_log(log_length));
+    }
     for (int h = 0; h < tile.n_heads; ++h, queries += partial_floats(size)) {
       rotate(tile.queries + t * tile.stride + h * size, size, tile.rotation, t, queries);
       if (tile.head.type == KVType::kInt8) mix_dimensions(queries, size);
       for (int i = 0; i < size; i += kLanes) {
-        store(queries + i, load<Floats>(queries + i) * (tile.scale * kLog2E));
+        store(queries + i, load<Floats>(queries + i) * scale);
       }
     }
   }
 }
 
-// How many of a segment's positions a token sees.
-NYBBLE_INLINE int count_visible(const AttentionTile& tile, int token, int segment) {
+// How many of a segment's positions are a token's own or earlier.
+NYBBLE_INLINE int count_reached(const AttentionTile& tile, int token, int segment) {
   return max(0, min(kSegmentTokens, tile.first_position + token + 1 - segment * kSegmentTokens));
+}
+
+// The same, but 0 if its window hides them all.
+NYBBLE_INLINE int count_visible(const AttentionTile& tile, int token, int segment) {
+  if (first_visible(tile, token) >= (segment + 1) * kSegmentTokens) return 0;
+  return count_reached(tile, token, segment);
+}
+
+// Soft caps, slopes and the window. Like the scores, they are in powers of 2.
+static void adjust_scores(const AttentionTile& tile, int query, int segment, int n_visible,
+                          float* scores) {
+  const Scoring& scoring = tile.scoring;
+  const int token = query / tile.n_heads, first = segment * kSegmentTokens;
+  for (int i = 0; scoring.soft_cap > 0 && i < n_visible; i += kLanes) {
+    store(scores + i, soften(load<Floats>(scores + i), scoring.soft_cap * kLog2E));
+  }
+  for (int i = 0; scoring.slopes && i < n_visible; i += kLanes) {
+    const Floats distances = to_floats(lane_indices() + (first + i - tile.first_position - token));
+    const Floats slope = splat(scoring.slopes[query % tile.n_heads] * kLog2E);
+    store(scores + i, fma(distances, slope, load<Floats>(scores + i)));
+  }
+  for (int i = 0, n_hidden = min(n_visible, first_visible(tile, token) - first); i < n_hidden;
+       ++i) {
+    scores[i] = -kInfinity;
+  }
 }
 
 // Turns the visible scores into weights, and the rest, up to n_scores, into zeros.
@@ -69,7 +99,7 @@ void attend_segment_as(const AttentionTile& tile, int segment, const AttentionSc
   const int size = tile.head.head_size, padded = round_up(size, kStripRows);
   const size_t stride = partial_floats(size);
   const int n_queries = tile.n_tokens * tile.n_heads;
-  const int n_positions = count_visible(tile, tile.n_tokens - 1, segment);
+  const int n_positions = count_reached(tile, tile.n_tokens - 1, segment);
   const auto head_at = [&](int position) {
     return tile.pages[(segment * kSegmentTokens + position) / kPageTokens] + tile.head_offset;
   };
@@ -106,12 +136,13 @@ void attend_segment_as(const AttentionTile& tile, int segment, const AttentionSc
   for (int query = 0; query < n_queries; ++query) {
     float* scores = scratch.scores + query * kScoreStride;
     if (sizeof(Element) == 1) apply_scales(scores, 0);
-    softmax(scores, count_visible(tile, query / tile.n_heads, segment), n_positions,
-            partials + query * stride + padded);
+    const int n_visible = count_visible(tile, query / tile.n_heads, segment);
+    adjust_scores(tile, query, segment, n_visible, scores);
+    softmax(scores, n_visible, n_positions, partials + query * stride + padded);
     if (sizeof(Element) == 1) apply_scales(scores, kPageTokens);
   }
 
-  const bool has_next_segment = count_visible(tile, tile.n_tokens - 1, segment + 1) > 0;
+  const bool has_next_segment = count_reached(tile, tile.n_tokens - 1, segment + 1) > 0;
   for (int position = 0; position < n_positions; position += kPageTokens) {
     for (int dimension = 0; dimension < padded; dimension += kStripRows) {
       const Element* upcoming =
@@ -173,8 +204,9 @@ static void write_outputs(const AttentionTile& tile, float* merged) {
 static void attend(const AttentionTile& tile, uint8_t* memory) {
   const AttentionScratch scratch = divide_scratch(memory, tile.head.head_size);
   prepare_queries(tile, scratch.queries);
-  compute_partials(tile, 0, scratch, scratch.merged);
-  for (int segment = 1; count_visible(tile, tile.n_tokens - 1, segment) > 0; ++segment) {
+  const int first = first_segment(tile);
+  compute_partials(tile, first, scratch, scratch.merged);
+  for (int segment = first + 1; segment < first + count_segments(tile); ++segment) {
     compute_partials(tile, segment, scratch, scratch.partials);
     merge(tile, segment, scratch.partials, scratch.merged);
   }
@@ -188,10 +220,10 @@ static void attend_segment(const AttentionTile& tile, int segment, float* partia
   compute_partials(tile, segment, scratch, partials);
 }
 
-static void merge_segments(const AttentionTile& tile, int n_segments, float* partials) {
+static void merge_segments(const AttentionTile& tile, float* partials) {
   const size_t stride = tile.n_tokens * tile.n_heads * partial_floats(tile.head.head_size);
-  for (int segment = 1; segment < n_segments; ++segment) {
-    merge(tile, segment, partials + segment * stride, partials);
+  for (int i = 1; i < count_segments(tile); ++i) {
+    merge(tile, first_segment(tile) + i, partials + i * stride, partials);
   }
   write_outputs(tile, partials);
 }

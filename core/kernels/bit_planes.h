@@ -1,6 +1,8 @@
 // How a group's eight quads of byte-sized codes share `bits` lines. Bytes never mix, so both
 // directions work on any vector of 32-bit words.
 //
+//   2 bits   each line holds four quads
+//   3 bits   each line holds two quads in its low bits; quads 6 and 7 share the bits above
 //   4 bits   line i holds quad i in its low nibbles and quad 4 + i in its high ones
 //   5 bits   lines 0-4 hold quads 0-4 in their low bits; quads 5-7 share the bits above
 //   6 bits   each 3 lines hold 3 quads in their low bits; a fourth shares the bits above
@@ -22,7 +24,12 @@ NYBBLE_INLINE Vector unpack_quad(const uint8_t* lines, int quad) {
     __builtin_memcpy(&words, lines + line * kLineBytes, sizeof words);
     return words >> shift & in_each_byte(mask);
   };
-  if constexpr (kBits == 4) {
+  if constexpr (kBits == 2) {
+    return field(quad / 4, quad % 4 * 2, 0x03);
+  } else if constexpr (kBits == 3) {
+    if (quad < 6) return field(quad / 2, quad % 2 * 3, 0x07);
+    return field(quad - 6, 6, 0x03) | field(2, quad - 2, 0x04);
+  } else if constexpr (kBits == 4) {
     return field(quad % 4, quad / 4 * 4, 0x0f);
   } else if constexpr (kBits == 5) {
     if (quad < 5) return field(quad, 0, 0x1f);
@@ -44,7 +51,13 @@ NYBBLE_INLINE Vector pack_line(const Vector* quads, int line) {
   const auto field = [quads](int quad, int shift, uint32_t mask) NYBBLE_INLINE_METHOD {
     return (quads[quad] & in_each_byte(mask)) << shift;
   };
-  if constexpr (kBits == 4) {
+  if constexpr (kBits == 2) {
+    const Vector* four = quads + 4 * line;
+    return four[0] | four[1] << 2 | four[2] << 4 | four[3] << 6;
+  } else if constexpr (kBits == 3) {
+    return quads[2 * line] | quads[2 * line + 1] << 3 |
+           (line < 2 ? field(6 + line, 6, 0x03) : field(6, 4, 0x04) | field(7, 5, 0x04));
+  } else if constexpr (kBits == 4) {
     return quads[line] | quads[4 + line] << 4;
   } else if constexpr (kBits == 5) {
     if (line < 3) return quads[line] | field(5 + line, 5, 0x07);
@@ -57,6 +70,25 @@ NYBBLE_INLINE Vector pack_line(const Vector* quads, int line) {
     static_assert(kBits == 8);
     return quads[line];
   }
+}
+
+template <int kBits, int kLines = kBits, class Vector>
+NYBBLE_INLINE void write_lines(const Vector* quads, uint8_t* out) {
+  NYBBLE_UNROLL
+  for (int line = 0; line < kLines; ++line) {
+    const Vector packed = pack_line<kBits>(quads, line);
+    __builtin_memcpy(out + line * kLineBytes, &packed, sizeof packed);
+  }
+}
+
+template <class Vector>
+NYBBLE_INLINE void write_group(int bits, const Vector* quads, uint8_t* out) {
+  if (bits == 2) return write_lines<2>(quads, out);
+  if (bits == 3) return write_lines<3>(quads, out);
+  if (bits == 4) return write_lines<4>(quads, out);
+  if (bits == 5) return write_lines<5>(quads, out);
+  if (bits == 6) return write_lines<6>(quads, out);
+  write_lines<8>(quads, out);
 }
 
 }  // namespace nybble

@@ -5,45 +5,57 @@
 
 namespace nybble::NYBBLE_ISA {
 
-// The most groups that `dequantize` takes at once: one nested block.
-constexpr int kDequantizeGroups = kGroupsPerNestedBlock;
+// The most groups that `dequantize` takes at once: the largest block.
+constexpr int kDequantizeGroups = kMostBlockGroups;
 static_assert(kDequantizeGroups * kGroupSize * kStripRows * sizeof(float) <= kUnpackBytes);
 
 template <class Block>
 NYBBLE_INLINE void dequantize_group(const Block& block, int group, int v, float* out) {
   constexpr LayoutTraits kTraits = Block::kTraits;
+  Words quads[kQuadsPerGroup];
   NYBBLE_UNROLL
   for (int quad = 0; quad < kQuadsPerGroup; ++quad) {
-    const int part = (group * kQuadsPerGroup + quad) * kTraits.n_parts / kQuadsPerGroup;
-    Floats scale = block.scale(v);
-    if constexpr (kTraits.nested) scale *= block.small_scale(part, v);
-    Floats offset = scale * float(-kTraits.zero);
-    if constexpr (kTraits.has_offsets) {
-      offset = block.small_offset(part, v) * offset_unit(part) * block.offset_scale(v);
+    quads[quad] = kTraits.table == Table::kNF4 ? block.stored_codes(group, quad, v)
+                                               : block.codes(group, quad, v);
+  }
+  NYBBLE_KEEP_LOOP
+  for (int quad = 0; quad < kQuadsPerGroup; ++quad) {
+    const int small = (group * kQuadsPerGroup + quad) * kTraits.n_smalls / kQuadsPerGroup;
+    Floats scale = block.stored_scale(v), shift = splat(float(-kTraits.zero)), offset = {};
+    if constexpr (kTraits.nested) scale *= block.small_scale(small, v);
+    if constexpr (kTraits.has_offsets) (kTraits.grouped ? shift : offset) += block.offset(v);
+    if constexpr (kTraits.has_offsets && kTraits.nested) {
+      offset *= block.small_offset(small, v) * offset_unit(small);
     }
-    const Words codes = block.codes(group, quad, v);
     NYBBLE_UNROLL
     for (int byte = 0; byte < 4; ++byte) {
-      const Floats code = to_floats((Ints)(codes >> 8 * byte & 0xff));
-      store(out + (4 * quad + byte) * kStripRows, fma(code, scale, offset));
+      const Ints codes = (Ints)(quads[quad] >> 8 * byte & 0xff);
+      Floats levels = to_floats(codes) + shift;
+      if constexpr (kTraits.table == Table::kNF4) {
+        for (int lane = 0; lane < kLanes; ++lane) levels[lane] = kNF4Levels[codes[lane]];
+      }
+      store(out + (4 * quad + byte) * kStripRows, fma(levels, scale, offset));
     }
   }
 }
 
 // Fills `out` with a float strip, [n_groups * 32][32].
-template <Layout kLayout>
-void dequantize(const Matrix& matrix, int strip, int first_group, int n_groups, float* out) {
-  using Block = PackedBlock<kLayout>;
-  const auto write = [out](const Block& block, int index, int panel) {
-    for (int group = 0; group < Block::kGroups; ++group) {
+static void dequantize(const Matrix& matrix, int strip, int first_group, int n_groups, float* out) {
+  const auto write = [out](const auto& block, int index, int panel) {
+    const int n_block_groups = block.n_groups();
+    NYBBLE_KEEP_LOOP
+    for (int group = 0; group < n_block_groups; ++group) {
       block.prefetch_ahead(group);
-      float* rows = out + (index * Block::kGroups + group) * kGroupSize * kStripRows;
+      float* rows = out + (index * block.n_groups() + group) * kGroupSize * kStripRows;
+      NYBBLE_KEEP_LOOP
       for (int v = 0; v < kPanelVectors; ++v) {
         dequantize_group(block, group, v, rows + panel * kPanelRows + v * kLanes);
       }
     }
   };
-  for_each_block<kLayout>(matrix, strip, first_group, n_groups, write);
+  with_quantized_layout(matrix.layout, [&]<Layout kLayout>() {
+    for_each_block<kLayout>(matrix, strip, first_group, n_groups, write);
+  });
 }
 
 static void gather(const Matrix& matrix, int row, bool accumulate, float* out, uint8_t* scratch) {
@@ -61,9 +73,7 @@ static void gather(const Matrix& matrix, int row, bool accumulate, float* out, u
       });
     } else {
       const int n_groups = min(kDequantizeGroups, matrix.n_groups - group);
-      with_quantized_layout(matrix.layout, [&]<Layout kLayout>() {
-        dequantize<kLayout>(matrix, strip, group, n_groups, floats);
-      });
+      dequantize(matrix, strip, group, n_groups, floats);
     }
     for (int k = 0; k < n_inputs; ++k) {
       const float weight = floats[k * kStripRows + column];

@@ -56,6 +56,9 @@ static void finish(const Epilogue& epilogue, int strip, const StripSums sums,
       } else {
         y = activate(e.activation, y);
       }
+      if (e.clip > 0) y = min(splat(e.clip), max(splat(-e.clip), y));
+      if (e.soft_cap > 0) y = soften(y, e.soft_cap);
+      if (e.factors) y *= load<Floats>(e.factors + first + i);
       if (i + kLanes <= n_columns) {
         store(row + i, e.accumulate ? load<Floats>(row + i) + y : y);
       } else {

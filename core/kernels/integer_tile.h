@@ -6,102 +6,117 @@
 
 namespace nybble::NYBBLE_ISA {
 
-template <int kTokens, int kVectors, class Visit>
-NYBBLE_INLINE void for_each_sum(Visit visit) {
+// Runs the statement that follows for each token t and vector v of the tile.
+#define NYBBLE_EACH_SUM                           \
+  NYBBLE_UNROLL                                   \
+  for (int t = 0; t < kTokens; ++t) NYBBLE_UNROLL \
+  for (int v = 0; v < kVectors; ++v)
+
+template <class Block, class Form>
+NYBBLE_INLINE auto part_total(const Block& block, int group, int part, int v, Words dot) {
+  if constexpr (Block::kTraits.nested) {
+    const int index = Block::kTraits.n_smalls == 1 ? group : 2 * group + part;
+    return Multiplier<Block::kLayout>::template apply<Form>(dot, block.multiplier(index, v));
+  } else {
+    return Form::total(dot);
+  }
+}
+
+// One group's dot products, times any small scales. They are whole numbers below 2^24, so exact.
+template <class Block, class Form, int kVectors, int kTokens>
+NYBBLE_INLINE void group_totals(const Block& block, int group, const typename Form::Group* x,
+                                Floats (&out)[kTokens][kVectors]) {
+  block.prefetch_ahead(group);
+  decltype(part_total<Block, Form>(block, 0, 0, 0, Words{})) totals[kTokens][kVectors] = {};
   NYBBLE_UNROLL
-  for (int t = 0; t < kTokens; ++t) {
-    NYBBLE_UNROLL
-    for (int v = 0; v < kVectors; ++v) visit(t, v);
-  }
-}
-
-template <class Block, class Form, int kVectors, int kTokens>
-NYBBLE_INLINE void flat_tile(const uint8_t* weights, int n_groups, const typename Form::Group* x,
-                             float* out) {
-  Floats sums[kTokens][kVectors];
-  for_each_sum<kTokens, kVectors>([&](int t, int v) NYBBLE_INLINE_METHOD {
-    sums[t][v] = load<Floats>(out + t * kStripRows + v * kLanes);
-  });
-  for (const auto* end = x + n_groups; x < end; weights += Block::kBytes, ++x) {
-    const Block block(weights);
-    block.prefetch_ahead(0);
-    NYBBLE_UNROLL
-    for (int part = 0; part < Block::kTraits.n_parts; ++part) {
-      Words dots[kTokens][kVectors];
-      Form::dot(block, 0, part, x, dots);
-      for_each_sum<kTokens, kVectors>([&](int t, int v) NYBBLE_INLINE_METHOD {
-        const Floats scale = block.scale(v) * x[t * Form::kChunk].scale;
-        sums[t][v] = fma(to_floats(Form::total(dots[t][v])), scale, sums[t][v]);
-      });
+  for (int part = 0; part < Block::kTraits.n_parts; ++part) {
+    Words dots[kTokens][kVectors];
+    Form::dot(block, group, part, x, dots);
+    NYBBLE_EACH_SUM {
+      const auto total = part_total<Block, Form>(block, group, part, v, dots[t][v]);
+      totals[t][v] = part == 0 ? total : totals[t][v] + total;
     }
   }
-  for_each_sum<kTokens, kVectors>([&](int t, int v) NYBBLE_INLINE_METHOD {
-    store(out + t * kStripRows + v * kLanes, sums[t][v]);
-  });
+  NYBBLE_EACH_SUM out[t][v] = __builtin_convertvector(totals[t][v], Floats);
 }
 
-// A block's own scales apply once, to the sum of its groups.
 template <class Block, class Form, int kVectors, int kTokens>
-NYBBLE_INLINE void nested_tile(const uint8_t* weights, int n_groups, const typename Form::Group* x,
-                               float* out) {
-  constexpr int kParts = Block::kTraits.n_parts;
-  for (const auto* end = x + n_groups; x < end; weights += Block::kBytes, x += Block::kGroups) {
-    const Block block(weights);
-    Floats sums[kTokens][kVectors];
-    const auto clear = [&](int t, int v) NYBBLE_INLINE_METHOD { sums[t][v] = Floats{}; };
-    const auto add_to_out = [&](int t, int v, Floats scale) NYBBLE_INLINE_METHOD {
-      float* total = out + t * kStripRows + v * kLanes;
-      store(total, fma(sums[t][v], scale, load<Floats>(total)));
-    };
-
-    for_each_sum<kTokens, kVectors>(clear);
-    NYBBLE_KEEP_LOOP
-    for (int group = 0; group < Block::kGroups; ++group) {
-      block.prefetch_ahead(group);
-      ScaledTotal totals[kTokens][kVectors];
-      NYBBLE_UNROLL
-      for (int part = 0; part < kParts; ++part) {
-        Words dots[kTokens][kVectors];
-        Form::dot(block, group, part, x + group, dots);
-        // Registers cannot hold both, and GCC would rather spill what the inner loop needs.
-        if constexpr (2 * kTokens * kVectors >= kRegisters) asm("" : "+m"(sums)::"memory");
-        for_each_sum<kTokens, kVectors>([&](int t, int v) NYBBLE_INLINE_METHOD {
-          const auto total = scaled_total(dots[t][v], block.multiplier(group * kParts + part, v));
-          totals[t][v] = part == 0 ? total : totals[t][v] + total;
-        });
+NYBBLE_INLINE void flat_tile(const uint8_t* weights, const BlockShape& shape, int n_groups,
+                             const typename Form::Group* x, float* out) {
+  Floats sums[kTokens][kVectors], totals[kTokens][kVectors];
+  NYBBLE_EACH_SUM sums[t][v] = load<Floats>(out + t * kStripRows + v * kLanes);
+  for (const auto* end = x + n_groups; x < end; weights += Block::n_bytes(shape), ++x) {
+    const Block block(weights, shape);
+    group_totals<Block, Form>(block, 0, x, totals);
+    NYBBLE_EACH_SUM {
+      const auto& input = x[t * Form::kChunk];
+      sums[t][v] = fma(totals[t][v], block.scale(v) * input.scale, sums[t][v]);
+      if constexpr (Block::kTraits.has_offsets) {
+        sums[t][v] = fma(block.offset(v), splat(input.sums[0]), sums[t][v]);
       }
-      for_each_sum<kTokens, kVectors>([&](int t, int v) NYBBLE_INLINE_METHOD {
-        const Floats total = __builtin_convertvector(totals[t][v], Floats);
-        sums[t][v] = fma(total, splat(x[t * Form::kChunk + group].scale), sums[t][v]);
-      });
     }
-    for_each_sum<kTokens, kVectors>([&](int t, int v)
-                                        NYBBLE_INLINE_METHOD { add_to_out(t, v, block.scale(v)); });
+  }
+  NYBBLE_EACH_SUM store(out + t * kStripRows + v * kLanes, sums[t][v]);
+}
+
+NYBBLE_INLINE void add_product(float* total, Floats a, Floats b) {
+  store(total, fma(a, b, load<Floats>(total)));
+}
+
+// A nested or grouped block's own scale applies once, to the sum of its groups.
+template <class Block, class Form, int kVectors, int kTokens>
+NYBBLE_INLINE void block_tile(const uint8_t* weights, const BlockShape shape, int n_groups,
+                              const typename Form::Group* x, float* out) {
+  constexpr LayoutTraits kTraits = Block::kTraits;
+  for (const auto* end = x + n_groups; x < end; weights += Block::n_bytes(shape)) {
+    const Block block(weights, shape);
+    Floats sums[kTokens][kVectors], totals[kTokens][kVectors];
+    NYBBLE_EACH_SUM sums[t][v] = Floats{};
+    const int n_block_groups = block.n_groups();
+    NYBBLE_KEEP_LOOP
+    for (int group = 0; group < n_block_groups; ++group) {
+      group_totals<Block, Form>(block, group, x + group, totals);
+      // Registers cannot hold both, and GCC would rather spill what the inner loop needs.
+      if constexpr (2 * kTokens * kVectors >= kRegisters) asm("" : "+m"(sums));
+      NYBBLE_EACH_SUM {
+        sums[t][v] = fma(totals[t][v], splat(x[t * Form::kChunk + group].scale), sums[t][v]);
+      }
+    }
+    NYBBLE_EACH_SUM {
+      if constexpr (kTraits.grouped && kTraits.has_offsets) {
+        const float input_sum = x[t * Form::kChunk + block.n_groups() - 1].sums[0];
+        sums[t][v] = fma(block.offset(v), splat(input_sum), sums[t][v]);
+      }
+      add_product(out + t * kStripRows + v * kLanes, sums[t][v], block.scale(v));
+    }
     asm("" ::: "memory");  // or GCC holds `out` in registers, and starves the loop above
 
-    if constexpr (Block::kTraits.has_offsets) {
-      for_each_sum<kTokens, kVectors>(clear);
+    if constexpr (kTraits.nested && kTraits.has_offsets) {
+      NYBBLE_EACH_SUM sums[t][v] = Floats{};
       NYBBLE_UNROLL
-      for (int group = 0; group < Block::kGroups; ++group) {
-        for_each_sum<kTokens, kVectors>([&](int t, int v) NYBBLE_INLINE_METHOD {
-          const Floats input_sum = splat(x[t * Form::kChunk + group].sum);
-          sums[t][v] = fma(block.small_offset(group, v), input_sum, sums[t][v]);
-        });
+      for (int i = 0; i < kMostBlockGroups * kTraits.n_smalls; ++i) {
+        NYBBLE_EACH_SUM {
+          const auto& input = x[t * Form::kChunk + i / kTraits.n_smalls];
+          sums[t][v] =
+              fma(block.small_offset(i, v), splat(input.sums[i % kTraits.n_smalls]), sums[t][v]);
+        }
       }
-      for_each_sum<kTokens, kVectors>(
-          [&](int t, int v) NYBBLE_INLINE_METHOD { add_to_out(t, v, block.offset_scale(v)); });
+      NYBBLE_EACH_SUM add_product(out + t * kStripRows + v * kLanes, sums[t][v], block.offset(v));
     }
+    x += block.n_groups();
   }
 }
+
+#undef NYBBLE_EACH_SUM
 
 // Adds a chunk's groups to out[token][vectors].
 template <class Block, class Form, int kVectors, int kTokens>
-NYBBLE_NOINLINE void integer_tile(const uint8_t* weights, int n_groups,
+NYBBLE_NOINLINE void integer_tile(const uint8_t* weights, const BlockShape& shape, int n_groups,
                                   const typename Form::Group* x, float* __restrict out) {
-  if constexpr (Block::kTraits.nested) {
-    nested_tile<Block, Form, kVectors, kTokens>(weights, n_groups, x, out);
+  if constexpr (Block::kTraits.nested || Block::kTraits.grouped) {
+    block_tile<Block, Form, kVectors, kTokens>(weights, shape, n_groups, x, out);
   } else {
-    flat_tile<Block, Form, kVectors, kTokens>(weights, n_groups, x, out);
+    flat_tile<Block, Form, kVectors, kTokens>(weights, shape, n_groups, x, out);
   }
 }
 

@@ -30,25 +30,30 @@ struct Input {
 };
 
 constexpr int kMostChunkGroups = 16;
-constexpr size_t kMostRoundedGroupBytes = 72;
+constexpr size_t kMostRoundedGroupBytes = 76;
 
-static constexpr size_t rounded_input_bytes(int n_in) {
-  const size_t n_groups = round_up(divide_up(n_in, kGroupSize), kMostChunkGroups);
-  return (n_groups * kMaxTokens + kSpareTokens * kMostChunkGroups) * kMostRoundedGroupBytes;
+static constexpr size_t rounded_input_bytes(const Matrix& matrix, int n_tokens) {
+  const size_t n_groups = round_up(matrix.n_groups, kMostChunkGroups);
+  return (n_groups * n_tokens + kSpareTokens * kMostChunkGroups) * kMostRoundedGroupBytes;
 }
 
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu };
 
-// What turns a strip's sums into outputs. Biases are null, or padded to whole strips.
+// What turns a strip's sums into outputs. Vectors are null, or padded to whole strips.
 struct Epilogue {
   const float* bias;
   const float* gate_bias;
   Activation activation;  // of the gate if there is one, else of the result
+  float clip;             // this and the next: 0 for none
+  float soft_cap;
+  const float* factors;
   bool accumulate;
 };
 
 using StripSums = float[kMaxTokens + kSpareTokens][kStripRows];
 constexpr size_t kUnpackBytes = 40 * 1024;
+
+constexpr int kMostQuantizedGroups = 2;  // in a block that is quantized from floats
 
 // ---- Attention
 
@@ -85,6 +90,15 @@ struct Rotation {
   bool adjacent;
 };
 
+// How scores are made; models/plan.py has the formulas. 0 or null turns a setting off.
+struct Scoring {
+  float scale;
+  int window = 0;
+  float soft_cap = 0;
+  int log_length = 0;
+  const float* slopes = nullptr;  // from the tile's first head on
+};
+
 // Consecutive tokens of one sequence, with the query heads that share one KV head.
 struct AttentionTile {
   const float* queries;  // the first token's first head
@@ -94,11 +108,22 @@ struct AttentionTile {
   int n_heads;
   int first_position;
   Rotation rotation;
-  float scale;
+  Scoring scoring;
   uint8_t* const* pages;
   size_t head_offset;  // in a page
   HeadLayout head;
 };
+
+static constexpr int first_visible(const AttentionTile& tile, int token) {
+  const int n_positions = tile.first_position + token + 1, window = tile.scoring.window;
+  return window > 0 && n_positions > window ? n_positions - window : 0;
+}
+static constexpr int first_segment(const AttentionTile& tile) {
+  return first_visible(tile, 0) / kSegmentTokens;
+}
+static constexpr int count_segments(const AttentionTile& tile) {
+  return divide_up(tile.first_position + tile.n_tokens, kSegmentTokens) - first_segment(tile);
+}
 
 // A query's softmax over some positions: the weighted sum of values, then its largest score and
 // its total weight.
@@ -116,13 +141,14 @@ struct Normalization {
   const float* bias;    // likewise, or null
   float epsilon;
   bool subtract_mean;
+  bool accumulate;
 };
 
 struct KernelSet {
   const char* name;
 
-  // Rounds one token of `input` for matrices of `layout`.
-  void (*round_input)(const Input& input, int token, Layout layout);
+  // Rounds one token of `input` for matrices shaped like this one.
+  void (*round_input)(const Input& input, int token, const Matrix& matrix);
   // sums[t] = (token first_token + t) . (strip's rows). `scratch` has kUnpackBytes.
   void (*multiply)(const Matrix& matrix, int strip, const Input& input, int first_token,
                    int n_tokens, StripSums sums, uint8_t* scratch);
@@ -140,12 +166,12 @@ struct KernelSet {
   // The same bits in pieces: each segment's partials, [query][partial_floats], and then their
   // merge.
   void (*attend_segment)(const AttentionTile& tile, int segment, float* partials, uint8_t* scratch);
-  void (*merge_segments)(const AttentionTile& tile, int n_segments, float* partials);
+  void (*merge_segments)(const AttentionTile& tile, float* partials);
 
-  // Quantizes one group of a float strip, [32 inputs][32], to a flat layout. Returns false if a
+  // Quantizes one block of a float strip, [its inputs][32]. Returns false if a
   // weight is not finite or is too large for a float16 scale.
-  bool (*quantize_group)(Layout source, const uint8_t* weights, const Matrix& matrix, int strip,
-                         int group);
+  bool (*quantize_block)(Layout source, const uint8_t* weights, const Matrix& matrix, int strip,
+                         int block);
 
   // The machine's limits: reading a multiple of 512 bytes, and a loop of the byte dot product on
   // registers alone, which returns how many multiplications it did.

@@ -8,7 +8,10 @@
 
 namespace nybble::NYBBLE_ISA {
 
-constexpr int kDirectTokens = kLanes == 16 ? 8 : kRegisters == 16 && kLanes == 4 ? 2 : 4;
+// A tile on packed panels has up to kDirectTokens tokens, or exactly kWidestTile. Every further
+// size would be compiled for every layout.
+constexpr int kDirectTokens = kRegisters == 16 && kLanes == 4 ? 1 : 4;
+constexpr int kWidestTile = kLanes == 16 ? 8 : kDirectTokens;
 
 NYBBLE_INLINE void clear_sums(StripSums sums, int n_tokens) {
   for (int t = 0; t < n_tokens; ++t) __builtin_memset(sums[t], 0, sizeof sums[t]);
@@ -19,19 +22,24 @@ template <Layout kLayout>
 void multiply_few(const Matrix& matrix, int strip, const Input& input, int first_token,
                   int n_tokens, StripSums sums) {
   using Form = FewTokenForm<kLayout>;
+  const BlockShape shape = PackedBlock<kLayout>::known(matrix.block);
   clear_sums(sums, n_tokens);
   for (int panel = 0; panel < 2; ++panel) {
     for (int group = 0; group < matrix.n_groups; group += Form::kChunk) {
-      const uint8_t* weights = find_block<kLayout>(matrix, strip, panel, group);
+      const uint8_t* weights = find_block(matrix, 2 * strip + panel, group / shape.n_groups);
       const int n_groups = min(Form::kChunk, matrix.n_groups - group);
       for (int t = 0; t < n_tokens;) {
-        const int n_tile = min(n_tokens - t, kDirectTokens);
-        with_count<kDirectTokens>(n_tile, [&]<int kTokens>() {
+        const auto run_tile = [&]<int kTokens>() {
           integer_tile<PackedBlock<kLayout>, Form, kPanelVectors, kTokens>(
-              weights, n_groups, find_chunk<Form>(input, group, first_token + t),
+              weights, matrix.block, n_groups, find_chunk<Form>(input, group, first_token + t),
               sums[t] + panel * kPanelRows);
-        });
-        t += n_tile;
+          t += kTokens;
+        };
+        if (n_tokens - t >= kWidestTile) {
+          run_tile.template operator()<kWidestTile>();
+        } else {
+          with_count<kDirectTokens>(n_tokens - t, run_tile);
+        }
       }
     }
   }
@@ -51,8 +59,8 @@ void multiply_many(const Matrix& matrix, int strip, const Input& input, int firs
     for (int t = 0; t < n_tokens; t += Form::kTokens) {
       for (int v = 0; v < kStripVectors; v += Form::kVectors) {
         integer_tile<Block, Form, Form::kVectors, Form::kTokens>(
-            scratch + v * kVectorBytes, n_groups, find_chunk<Form>(input, group, first_token + t),
-            sums[t] + v * kLanes);
+            scratch + v * kVectorBytes, matrix.block, n_groups,
+            find_chunk<Form>(input, group, first_token + t), sums[t] + v * kLanes);
       }
     }
   }
@@ -75,17 +83,14 @@ static void multiply_unrounded(const Matrix& matrix, int strip, const Rows& rows
       multiply_floats(product, weights, scratch);
     });
   }
-  with_quantized_layout(matrix.layout, [&]<Layout kLayout>() {
-    constexpr int kGroups = max(kFloatChunk / kGroupSize, PackedBlock<kLayout>::kGroups);
-    for (int group = 0; group < matrix.n_groups; group += kGroups) {
-      const int n_groups = min(kGroups, matrix.n_groups - group);
-      dequantize<kLayout>(matrix, strip, group, n_groups, scratch);
-      product.depth = n_groups * kGroupSize;
-      multiply_in_tiles<float>(product, scratch);
-      product.x += product.depth;
-      product.accumulate = true;
-    }
-  });
+  const int chunk = max(kFloatChunk / kGroupSize, matrix.block.n_groups);
+  for (int group = 0; group < matrix.n_groups; group += chunk) {
+    dequantize(matrix, strip, group, min(chunk, matrix.n_groups - group), scratch);
+    product.depth = min(chunk * kGroupSize, matrix.n_in - group * kGroupSize);
+    multiply_in_tiles<float>(product, scratch);
+    product.x += product.depth;
+    product.accumulate = true;
+  }
 }
 
 static void multiply(const Matrix& matrix, int strip, const Input& input, int first_token,

@@ -26,6 +26,7 @@ static void normalize(const Normalization& norm, const float* x, int width, floa
   for (int i = 0; i < width; i += kLanes) {
     Floats y = (load<Floats>(x + i) - mean) * factor * load<Floats>(norm.weight + i);
     if (norm.bias) y += load<Floats>(norm.bias + i);
+    if (norm.accumulate) y += load<Floats>(out + i);
     // The padding must stay zero even when the row is NaN: later tokens reuse it.
     store(out + i, lane_indices() < width - i ? y : Floats{});
   }

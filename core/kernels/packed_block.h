@@ -3,6 +3,7 @@
 
 #include "kernels/bit_planes.h"
 #include "kernels/float_product.h"
+#include "kernels/tables.h"
 
 namespace nybble::NYBBLE_ISA {
 
@@ -14,39 +15,52 @@ NYBBLE_INLINE Floats signed_byte(Words four, int byte) {
   return to_floats((Ints)(four << (24 - 8 * byte)) >> 24);
 }
 
-// A multiplier is a small scale in the form that `scaled_total` applies most cheaply. A group's
-// total is a whole number below 2^24, so it is exact either way.
+// A multiplier is a small scale in the form that is cheapest to apply. That is a float, unless the
+// instruction that adds a lane's two int16 sums can multiply them for nothing.
+template <Layout kLayout>
+struct Multiplier {
+  NYBBLE_INLINE Words make(Words four, int byte) { return (Words)signed_byte(four, byte); }
+  template <class Form>
+  NYBBLE_INLINE Floats apply(Words dot, Words multiplier) {
+    return to_floats(Form::total(dot)) * (Floats)multiplier;
+  }
+};
+
 #ifdef NYBBLE_HAS_SHORT_DOT
-// The instruction that adds a lane's two int16 sums multiplies them for nothing.
-template <bool kSigned>
-NYBBLE_INLINE Words make_multiplier(Words four, int byte) {
-  const Words twice = byte_in_both_shorts<kSigned>(four, byte);
-  return kSigned ? (Words)odd_bytes(twice) : twice;
-}
-NYBBLE_INLINE Ints scaled_total(Words dot, Words multiplier) { return dot_shorts(dot, multiplier); }
-#else
-template <bool kSigned>
-NYBBLE_INLINE Words make_multiplier(Words four, int byte) {
-  return (Words)signed_byte(four, byte);
-}
-NYBBLE_INLINE Floats scaled_total(Words dot, Words multiplier) {
-  return to_floats(dot_total(dot)) * (Floats)multiplier;
-}
+template <Layout kLayout>
+  requires(!is_wide(traits_of(kLayout)))
+struct Multiplier<kLayout> {
+  NYBBLE_INLINE Words make(Words four, int byte) {
+    constexpr bool kSigned = !traits_of(kLayout).has_offsets;
+    const Words twice = byte_in_both_shorts<kSigned>(four, byte);
+    return kSigned ? (Words)odd_bytes(twice) : twice;
+  }
+  template <class Form>
+  NYBBLE_INLINE Ints apply(Words dot, Words multiplier) {
+    return dot_shorts(dot, multiplier);
+  }
+};
 #endif
-using ScaledTotal = decltype(scaled_total(Words{}, Words{}));
 
 // Small offset i is read where it lies in its word, without a shift. Multiplying the inputs' sum by
 // this, which is exact, makes up for that.
 static constexpr float offset_unit(int index) { return 1.0f / float(1 << 8 * (index % 4)); }
 
-template <Layout kLayout>
+template <Layout kItsLayout>
 class PackedBlock {
  public:
+  static constexpr Layout kLayout = kItsLayout;
   static constexpr LayoutTraits kTraits = traits_of(kLayout);
-  static constexpr int kGroups = groups_per_block(kTraits);
-  static constexpr int kBytes = block_bytes(kTraits);
 
-  NYBBLE_INLINE_METHOD explicit PackedBlock(const uint8_t* block) : block_(block) {
+  // The same shape, but a constant if the layout fixes it.
+  NYBBLE_INLINE BlockShape known(const BlockShape& shape) {
+    constexpr BlockShape kFixed = shape_block(kLayout);
+    return kTraits.grouped ? shape : kFixed;
+  }
+  NYBBLE_INLINE int n_bytes(const BlockShape& shape) { return known(shape).n_bytes; }
+
+  NYBBLE_INLINE_METHOD PackedBlock(const uint8_t* block, const BlockShape& shape)
+      : block_(block), shape_(known(shape)) {
     if constexpr (kTraits.nested && kTraits.small_bits < 8) {
       NYBBLE_UNROLL
       for (int quad = 0; quad < kSmallQuads; ++quad) {
@@ -56,38 +70,63 @@ class PackedBlock {
     }
   }
 
-  NYBBLE_INLINE_METHOD Words codes(int group, int quad, int v) const {
-    const uint8_t* lines = block_ + header_bytes(kTraits) + group * kTraits.bits * kLineBytes;
+  NYBBLE_INLINE_METHOD int n_groups() const { return known(shape_).n_groups; }
+
+  NYBBLE_INLINE_METHOD Words stored_codes(int group, int quad, int v) const {
+    const uint8_t* lines = block_ + known(shape_).codes + group * kTraits.bits * kLineBytes;
     return unpack_quad<kTraits.bits, Words>(lines + v * kVectorBytes, quad);
   }
-  Floats scale(int v) const { return load_f16(block_ + 2 * v * kLanes); }
-  Floats offset_scale(int v) const { return -load_f16(block_ + kHalvesBytes + 2 * v * kLanes); }
-
-  // These three take the index of a part in its block.
-  NYBBLE_INLINE_METHOD Floats small_scale(unsigned part, int v) const {
-    return signed_byte(smalls(part / 4, v), part % 4);
-  }
-  NYBBLE_INLINE_METHOD Words multiplier(unsigned part, int v) const {
-    return make_multiplier<!kTraits.has_offsets>(smalls(part / 4, v), part % 4);
-  }
-  NYBBLE_INLINE_METHOD Floats small_offset(unsigned part, int v) const {
-    return to_floats((Ints)(smalls(kSmallQuads / 2 + part / 4, v) & 0xffu << 8 * (part % 4)));
+  NYBBLE_INLINE_METHOD Floats stored_scale(int v) const {
+    const Layout type = known(shape_).scale_type;
+    if (type == Layout::kF16) return load_f16(block_ + 2 * v * kLanes);
+    if (type == Layout::kBF16) return (Floats)(load_u16(block_ + 2 * v * kLanes) << 16);
+    return load<Floats>(block_ + v * kVectorBytes);
   }
 
-  // Asks for one group's share of the bytes that lie kPrefetchBytes on.
+  // Levels plus the zero, and the scale that goes with them.
+  NYBBLE_INLINE_METHOD Words codes(int group, int quad, int v) const {
+    if constexpr (kTraits.table == Table::kNone) {
+      return stored_codes(group, quad, v);
+    } else {
+      return look_up(load<Words>(kTable.bytes), stored_codes(group, quad, v));
+    }
+  }
+  NYBBLE_INLINE_METHOD Floats scale(int v) const {
+    return kTraits.table == Table::kNF4 ? stored_scale(v) * (1 / kNF4Steps) : stored_scale(v);
+  }
+  NYBBLE_INLINE_METHOD Floats offset(int v) const {
+    return load_f16(block_ + known(shape_).offsets + 2 * v * kLanes);
+  }
+
+  // These three take an index among the block's small scales.
+  NYBBLE_INLINE_METHOD Floats small_scale(unsigned index, int v) const {
+    return signed_byte(smalls(index / 4, v), index % 4);
+  }
+  NYBBLE_INLINE_METHOD Words multiplier(unsigned index, int v) const {
+    return Multiplier<kLayout>::make(smalls(index / 4, v), index % 4);
+  }
+  NYBBLE_INLINE_METHOD Floats small_offset(unsigned index, int v) const {
+    return to_floats((Ints)(smalls(kSmallQuads / 2 + index / 4, v) & 0xffu << 8 * (index % 4)));
+  }
+
+  // Asks for one group's share of the bytes that lie kPrefetchBytes on. The shares of a grouped
+  // block overlap, so that they also cover a header.
   NYBBLE_INLINE_METHOD void prefetch_ahead(int group) const {
-    constexpr int kShare = kBytes / kGroups;
+    constexpr BlockShape kShape = shape_block(kLayout);
+    constexpr int kShare = kShape.n_bytes / kShape.n_groups;
+    constexpr int kStep = kTraits.grouped ? kTraits.bits * kLineBytes : kShare;
     NYBBLE_UNROLL
     for (int byte = 0; byte < kShare; byte += kLineBytes) {
-      prefetch(block_, kPrefetchBytes + group * kShare + byte);
+      prefetch(block_, kPrefetchBytes + group * kStep + byte);
     }
   }
 
  private:
   static constexpr int kSmallQuads = small_quads(kTraits);
+  static constexpr ByteTable kTable = make_byte_table(kTraits);
 
   NYBBLE_INLINE_METHOD Words unpack_smalls(int quad, int v) const {
-    return unpack_quad<kTraits.small_bits, Words>(block_ + halves_bytes(kTraits) + v * kVectorBytes,
+    return unpack_quad<kTraits.small_bits, Words>(block_ + known(shape_).smalls + v * kVectorBytes,
                                                   quad);
   }
   NYBBLE_INLINE_METHOD Words smalls(int quad, int v) const {
@@ -95,26 +134,20 @@ class PackedBlock {
   }
 
   const uint8_t* block_;
+  BlockShape shape_;
   Words smalls_[kTraits.nested ? kSmallQuads : 1][kPanelVectors];
 };
-
-template <Layout kLayout>
-NYBBLE_INLINE const uint8_t* find_block(const Matrix& matrix, int strip, int panel, int group) {
-  using Block = PackedBlock<kLayout>;
-  return matrix.data + strip * matrix.strip_bytes + panel * (matrix.strip_bytes / 2) +
-         size_t(group / Block::kGroups) * Block::kBytes;
-}
 
 // Calls visit(block, its index in the range, its panel) over a range of a strip's groups, which
 // starts on a block's edge.
 template <Layout kLayout, class Visit>
 NYBBLE_INLINE void for_each_block(const Matrix& matrix, int strip, int first_group, int n_groups,
                                   Visit visit) {
-  using Block = PackedBlock<kLayout>;
+  const BlockShape shape = PackedBlock<kLayout>::known(matrix.block);
   for (int panel = 0; panel < 2; ++panel) {
-    const uint8_t* first = find_block<kLayout>(matrix, strip, panel, first_group);
-    for (int index = 0; index * Block::kGroups < n_groups; ++index) {
-      visit(Block(first + index * Block::kBytes), index, panel);
+    const uint8_t* first = find_block(matrix, 2 * strip + panel, first_group / shape.n_groups);
+    for (int index = 0; index * shape.n_groups < n_groups; ++index) {
+      visit(PackedBlock<kLayout>(first + index * shape.n_bytes, shape), index, panel);
     }
   }
 }

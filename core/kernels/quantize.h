@@ -1,4 +1,4 @@
-// Quantizing float weights to a flat layout, with a searched scale for each group.
+// Quantizing float weights with a searched scale for each block.
 #pragma once
 
 #include "kernels/packed_block.h"
@@ -39,39 +39,79 @@ static Floats search_scale(const Floats* weights, Floats extreme, float zero) {
   return best_scale;
 }
 
-static bool quantize_group(Layout source, const uint8_t* data, const Matrix& matrix, int strip,
-                           int group) {
-  const int zero = traits_of(matrix.layout).zero;
+struct Grid {
+  Floats scale;
+  Floats offset;  // of a grouped layout
+};
+
+NYBBLE_INLINE Floats nearest_code(Floats weight, Floats inverse, Floats offset, float top) {
+  return round(min(max(weight * inverse - offset, Floats{}), splat(top)));
+}
+
+// Codes run from 0 to `top`. Each candidate covers a smaller share of the weights' range.
+static Grid search_grid(const Floats* weights, int n, float top) {
+  Floats low = {}, high = {}, best_error = splat(kInfinity);
+  for (int k = 0; k < n; ++k) low = min(low, weights[k]), high = max(high, weights[k]);
+  Grid best = {};
+  for (int candidate = 0; candidate < kScaleCandidates; ++candidate) {
+    const float share = 1 - 0.045f * float(candidate);
+    const Floats scale = nearest_f16((high - low) * (share / top)), inverse = invert(scale);
+    const Floats offset = nearest_f16(low * share * inverse);
+    Floats error = {};
+    for (int k = 0; k < n; ++k) {
+      const Floats miss =
+          fma(nearest_code(weights[k], inverse, offset, top) + offset, scale, -weights[k]);
+      error = fma(miss, miss, error);
+    }
+    best = {error < best_error ? scale : best.scale, error < best_error ? offset : best.offset};
+    best_error = min(error, best_error);
+  }
+  return best;
+}
+
+NYBBLE_INLINE Ints nearest_nf4(Floats x) {
+  Ints code = {};
+  for (int i = 1; i < 16; ++i) code -= x > (kNF4Levels[i - 1] + kNF4Levels[i]) / 2;
+  return code;
+}
+
+static bool quantize_block(Layout source, const uint8_t* data, const Matrix& matrix, int strip,
+                           int index) {
+  const LayoutTraits traits = traits_of(matrix.layout);
+  const int n = matrix.block.n_groups * kGroupSize;
+  const float zero = float(traits.zero), top = float((1 << traits.bits) - 1);
   for (int v = 0; v < kStripVectors; ++v) {
-    Floats weights[kGroupSize];
+    Floats weights[kMostQuantizedGroups * kGroupSize], extreme = {};
     with_float_elements(source, data, [&](const auto* elements) {
-      for (int k = 0; k < kGroupSize; ++k)
-        weights[k] = widen(elements + k * kStripRows + v * kLanes);
+      for (int k = 0; k < n; ++k) weights[k] = widen(elements + k * kStripRows + v * kLanes);
     });
-    Floats extreme = {};
-    for (const Floats weight : weights) {
-      extreme = (Ints)abs(weight) > (Ints)abs(extreme) ? weight : extreme;
+    for (int k = 0; k < n; ++k) {
+      extreme = (Ints)abs(weights[k]) > (Ints)abs(extreme) ? weights[k] : extreme;
     }
     if (max_lane((Ints)abs(extreme)) > __builtin_bit_cast(int32_t, 65504.0f)) return false;
 
-    const Floats scale = search_scale(weights, extreme, float(zero));
-    const Floats inverse = invert(scale);
-    Words quads[kQuadsPerGroup] = {};
-    for (int k = 0; k < kGroupSize; ++k) {
-      const Ints level = round_to_ints(nearest_level(weights[k], inverse, float(zero)));
-      quads[k / 4] |= (Words)(level + zero) << (k % 4 * 8);
+    const bool is_nf4 = traits.table == Table::kNF4;
+    const Grid grid = is_nf4           ? Grid{nearest_f16(abs(extreme)), {}}
+                      : traits.grouped ? search_grid(weights, n, top)
+                                       : Grid{search_scale(weights, extreme, zero), {}};
+    const Floats inverse = invert(grid.scale);
+    Words quads[kMostQuantizedGroups * kQuadsPerGroup] = {};
+    for (int k = 0; k < n; ++k) {
+      const Ints code =
+          is_nf4
+              ? nearest_nf4(weights[k] * inverse)
+              : round_to_ints(traits.grouped ? nearest_code(weights[k], inverse, grid.offset, top)
+                                             : nearest_level(weights[k], inverse, zero) + zero);
+      quads[k / 4] |= (Words)code << (k % 4 * 8);
     }
-    with_quantized_layout(matrix.layout, [&]<Layout kLayout>() {
-      constexpr int kBits = traits_of(kLayout).bits;
-      auto* block =
-          const_cast<uint8_t*>(find_block<kLayout>(matrix, strip, v / kPanelVectors, group));
-      const int lane = v % kPanelVectors * kLanes;
-      store_f16(block + 2 * lane, scale);
-      NYBBLE_UNROLL
-      for (int line = 0; line < kBits; ++line) {
-        store(block + kHalvesBytes + line * kLineBytes + 4 * lane, pack_line<kBits>(quads, line));
-      }
-    });
+    uint8_t* block = find_block(matrix, 2 * strip + v / kPanelVectors, index);
+    const int lane = v % kPanelVectors * kLanes;
+    store_f16(block + 2 * lane, grid.scale);
+    if (traits.has_offsets) store_f16(block + matrix.block.offsets + 2 * lane, grid.offset);
+    for (int group = 0; group < matrix.block.n_groups; ++group) {
+      write_group(traits.bits, quads + group * kQuadsPerGroup,
+                  block + matrix.block.codes + group * traits.bits * kLineBytes + 4 * lane);
+    }
   }
   return true;
 }

@@ -10,10 +10,6 @@ namespace {
 constexpr int kTilesPerThread = 4;
 constexpr size_t kMostPartialBytes = size_t{32} << 20;
 
-int count_segments(const AttentionTile& tile) {
-  return divide_up(tile.first_position + tile.n_tokens, kSegmentTokens);
-}
-
 size_t segment_floats(const AttentionTile& tile) {
   return tile.n_tokens * tile.n_heads * partial_floats(tile.head.head_size);
 }
@@ -31,12 +27,13 @@ void AttentionJob::compute_rotations(Workspace& workspace) {
     for (size_t rope = 0; rope < program_.ropes.size(); ++rope) {
       const std::vector<float>& frequencies = program_.ropes[rope].frequencies;
       const size_t n_pairs = frequencies.size();
+      const float magnitude = program_.ropes[rope].magnitude;
       float* out = angles_[rope].data() + row * 2 * n_pairs;
       for (size_t i = 0; i < n_pairs; ++i) {
         // A float32 product, as models were trained with.
         const double angle = float(workspace.rows[row].position) * frequencies[i];
-        out[i] = float(std::cos(angle));
-        out[n_pairs + i] = float(std::sin(angle));
+        out[i] = float(std::cos(angle)) * magnitude;
+        out[n_pairs + i] = float(std::sin(angle)) * magnitude;
       }
     }
   });
@@ -87,7 +84,8 @@ void AttentionJob::cut_tiles(const Attend& op, const Workspace& workspace) {
            .n_heads = n_heads,
            .first_position = rows[row].position,
            .rotation = rotation(op.rope, row),
-           .scale = op.scale,
+           .scoring = {op.scale, op.window, op.soft_cap, op.log_length,
+                       op.slopes.empty() ? nullptr : &op.slopes[first_head]},
            .pages = rows[row].pages,
            .head_offset = workspace.pages.head_offset(op.slot, first_head / heads_per_kv),
            .head = head});
@@ -130,11 +128,11 @@ void AttentionJob::attend_in_pieces(Workspace& workspace) {
     const Piece& piece = pieces_[item];
     const AttentionTile& tile = tiles_[piece.tile];
     float* partials = partials_.as<float>() + piece.first_partial;
-    workspace.kernels.attend_segment(tile, piece.segment,
+    workspace.kernels.attend_segment(tile, first_segment(tile) + piece.segment,
                                      partials + piece.segment * segment_floats(tile),
                                      scratch.kernel_scratch());
     if (__atomic_sub_fetch(&n_pieces_left_[piece.tile], 1, __ATOMIC_ACQ_REL) == 0) {
-      workspace.kernels.merge_segments(tile, count_segments(tile), partials);
+      workspace.kernels.merge_segments(tile, partials);
     }
   });
 }

@@ -22,7 +22,7 @@ class AttentionJob {
   // One segment of a tile.
   struct Piece {
     int tile;
-    int segment;
+    int segment;           // from the tile's first
     size_t first_partial;  // of the tile
   };
 

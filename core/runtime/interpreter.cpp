@@ -16,8 +16,7 @@ Interpreter::Interpreter(Program program, const KernelSet& kernels, ThreadPool& 
     if (buffer == program_.logits) {
       workspace_.buffers.push_back({nullptr, size_t(width), width});
     } else {
-      // An odd number of cache lines, so that the rows of a tile fall in different sets.
-      const size_t stride = round_up(width, kGroupSize) + kLineBytes / sizeof(float);
+      const size_t stride = row_stride(width);
       buffer_memory_.emplace_back(kMaxTokens * stride * sizeof(float));
       workspace_.buffers.push_back({buffer_memory_.back().as<float>(), stride, width});
     }
@@ -84,18 +83,38 @@ void Interpreter::run(const Embed& op) {
     require(index(row) >= 0 && index(row) < op.table.n_out, "a token or position is out of range");
   }
   workspace_.for_each_row([&](int row, ThreadScratch& scratch) {
-    workspace_.kernels.gather(op.table, index(workspace_.rows[row]), op.by_position,
-                              workspace_.at(op.out, row), scratch.kernel_scratch());
+    float* out = workspace_.at(op.out, row);
+    workspace_.kernels.gather(op.table, index(workspace_.rows[row]), op.by_position, out,
+                              scratch.kernel_scratch());
+    for (int i = 0; op.factor != 1 && i < op.table.n_in; ++i) out[i] *= op.factor;
   });
 }
 
 void Interpreter::run(const Norm& op) {
-  const Normalization norm{op.weight.data(), op.bias.empty() ? nullptr : op.bias.data(), op.epsilon,
-                           op.subtract_mean};
+  const Normalization norm{op.weight.data(), data_or_null(op.bias), op.epsilon, op.subtract_mean,
+                           op.accumulate};
+  const int width = workspace_.buffers[op.source].width;
   workspace_.for_each_row([&](int row, ThreadScratch&) {
-    workspace_.kernels.normalize(norm, workspace_.at(op.source, row),
-                                 workspace_.buffers[op.source].width, workspace_.at(op.out, row));
+    const float* source = workspace_.at(op.source, row);
+    float* out = workspace_.at(op.out, row);
+    if (op.run == width) return workspace_.kernels.normalize(norm, source, width, out);
+    float head[kMaxHeadSize] = {}, normed[kMaxHeadSize] = {};  // the kernel needs their padding
+    for (int first = 0; first < width; first += op.run) {
+      std::copy_n(source + first, op.run, head);
+      if (op.accumulate) std::copy_n(out + first, op.run, normed);
+      workspace_.kernels.normalize(norm, head, op.run, normed);
+      std::copy_n(normed, op.run, out + first);
+    }
   });
+}
+
+void Interpreter::run(const Linear& op) {
+  products_.clear();
+  for (const Projection& projection : op.projections) {
+    products_.push_back({&projection, workspace_.buffers[op.source],
+                         workspace_.buffers[projection.out], workspace_.n_rows()});
+  }
+  product_job_.run(products_, op.float_input, workspace_);
 }
 
 void Interpreter::run(const KeepWanted& op) {

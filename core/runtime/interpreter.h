@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "runtime/attention_job.h"
-#include "runtime/linear_job.h"
+#include "runtime/experts_job.h"
 
 namespace nybble {
 
@@ -36,14 +36,17 @@ class Interpreter {
   void set_rows(std::span<const Chunk> chunks, size_t n_logit_rows);
   void run(const Embed& op);
   void run(const Norm& op);
-  void run(const Linear& op) { linear_.run(op, workspace_); }
+  void run(const Linear& op);
+  void run(const Experts& op) { experts_.run(op, product_job_, workspace_); }
   void run(const StoreKV& op) { attention_.store(op, workspace_); }
   void run(const Attend& op) { attention_.attend(op, workspace_); }
   void run(const KeepWanted& op);
 
   const Program program_;
   Workspace workspace_;
-  LinearJob linear_;
+  ProductJob product_job_;
+  std::vector<Product> products_;
+  ExpertsJob experts_;
   AttentionJob attention_;
   std::vector<Memory> buffer_memory_;
   std::vector<uint8_t*> page_tables_;  // the chunks', end to end

@@ -10,28 +10,34 @@ class Checker {
   explicit Checker(const Program& program) : program_(program) {}
 
   void operator()(Embed& op) const {
-    require(op.table.n_in == width(op.out), "a table does not fit its buffer");
+    require(op.table.n_in == width(op.out) && !op.table.order, "a table does not fit its buffer");
   }
 
   void operator()(Norm& op) const {
-    require(width(op.source) == width(op.out) && !op.weight.empty(), "a norm is malformed");
-    pad(op.weight, width(op.out));
-    pad(op.bias, width(op.out));
+    op.run = int(op.weight.size());
+    const bool by_head = op.run > 0 && op.run <= kMaxHeadSize && width(op.out) % op.run == 0;
+    require(width(op.source) == width(op.out) && (op.run == width(op.out) || by_head),
+            "a norm is malformed");
+    pad(op.weight, op.run);
+    pad(op.bias, op.run);
   }
 
   void operator()(Linear& op) const {
     for (Projection& projection : op.projections) {
       require(projection.out != op.source, "a projection overwrites its source");
       require(projection.out != program_.logits || rows_dropped_, "logits precede KeepWanted");
-      const int n_out = program_.buffer_widths.at(projection.out);
-      for (const Matrix& matrix :
-           {projection.weight, projection.gate.value_or(projection.weight)}) {
-        require(matrix.n_in == width(op.source) && matrix.n_out == n_out,
-                "a matrix does not fit its buffers");
-      }
-      pad(projection.bias, n_out);
-      pad(projection.gate_bias, n_out);
+      fit(projection, width(op.source), program_.buffer_widths.at(projection.out));
     }
+  }
+
+  void operator()(Experts& op) const {
+    const int n_experts = width(op.scores);
+    require(op.ups.size() == size_t(n_experts) && op.downs.size() == op.ups.size() &&
+                op.n_chosen > 0 && op.n_chosen <= n_experts,
+            "the experts do not fit their scores");
+    const int n_hidden = op.ups[0].weight.n_out;
+    for (Projection& up : op.ups) fit(up, width(op.source), n_hidden);
+    for (Projection& down : op.downs) fit(down, n_hidden, width(op.out));
   }
 
   void operator()(StoreKV& op) const {
@@ -46,6 +52,9 @@ class Checker {
     require(op.n_heads > 0 && op.n_heads % slot.n_kv_heads == 0 && op.query != op.out &&
                 width(op.query) == op.n_heads * slot.head_size && width(op.out) == width(op.query),
             "queries do not fit their slot");
+    require(op.window >= 0 && op.log_length != 1 &&
+                (op.slopes.empty() || op.slopes.size() == size_t(op.n_heads)),
+            "attention's settings are out of range");
   }
 
   void operator()(KeepWanted& op) {
@@ -65,6 +74,16 @@ class Checker {
     require(!rope || 2 * program_.ropes.at(*rope).frequencies.size() <= size_t(slot.head_size),
             "a rope is wider than its heads");
     return slot;
+  }
+
+  static void fit(Projection& projection, int n_in, int n_out) {
+    for (const Matrix& matrix : {projection.weight, projection.gate.value_or(projection.weight)}) {
+      require(matrix.source_width == n_in && matrix.n_out == n_out,
+              "a matrix does not fit its buffers");
+    }
+    pad(projection.bias, n_out);
+    pad(projection.gate_bias, n_out);
+    pad(projection.factors, n_out);
   }
 
   static void pad(std::vector<float>& values, int n) {

@@ -15,6 +15,7 @@ struct Embed {
   Matrix table;
   int out;
   bool by_position;
+  float factor = 1;
 };
 
 struct Norm {
@@ -24,6 +25,8 @@ struct Norm {
   std::vector<float> weight;
   std::vector<float> bias;  // or empty
   float epsilon;
+  bool accumulate = false;
+  int run = 0;  // the weight's length before padding; set by checked_and_padded
 };
 
 struct Projection {
@@ -34,6 +37,9 @@ struct Projection {
   std::optional<Matrix> gate = {};
   std::vector<float> gate_bias = {};
   bool accumulate = false;
+  float clip = 0;  // here and in Attend, 0 turns a setting off
+  float soft_cap = 0;
+  std::vector<float> factors = {};
 };
 
 struct Linear {
@@ -56,17 +62,34 @@ struct Attend {
   std::optional<int> rope;
   int n_heads;
   float scale;
+  int window = 0;
+  float soft_cap = 0;
+  std::vector<float> slopes = {};
+  int log_length = 0;
+};
+
+// The projections' own `out` is not used.
+struct Experts {
+  int source;
+  int scores;
+  int out;
+  std::vector<Projection> ups;
+  std::vector<Projection> downs;
+  int n_chosen;
+  bool renormalize;
+  bool float_input;
 };
 
 struct KeepWanted {
   std::vector<int> buffers;
 };
 
-using Operation = std::variant<Embed, Norm, Linear, StoreKV, Attend, KeepWanted>;
+using Operation = std::variant<Embed, Norm, Linear, StoreKV, Attend, Experts, KeepWanted>;
 
 struct Rope {
   std::vector<float> frequencies;
   bool adjacent;
+  float magnitude = 1;
 };
 
 struct KVSlot {
@@ -82,6 +105,10 @@ struct Program {
   std::vector<Rope> ropes;
   std::vector<Operation> operations;
 };
+
+inline const float* data_or_null(const std::vector<float>& values) {
+  return values.empty() ? nullptr : values.data();
+}
 
 // Throws std::invalid_argument unless all indices and shapes agree. Pads vectors for the kernels.
 Program checked_and_padded(Program program);

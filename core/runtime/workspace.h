@@ -12,6 +12,11 @@
 
 namespace nybble {
 
+// An odd number of cache lines, so that the rows of a tile fall in different sets.
+constexpr size_t row_stride(int width) {
+  return round_up(width, kGroupSize) + kLineBytes / sizeof(float);
+}
+
 // One token of a step.
 struct Row {
   int token;

@@ -27,6 +27,10 @@ NYBBLE_INLINE void store_i8(void* to, Ints x) {
   store<int64_t>(to, _mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)));
 }
 
+NYBBLE_INLINE Words look_up(Words table, Words x) {
+  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)x);
+}
+
 // Fixes the order of a sum. Left alone, compilers turn a chain of integer additions into a tree
 // and run out of registers.
 NYBBLE_INLINE Words pinned(__m256i x) {

@@ -25,6 +25,10 @@ NYBBLE_INLINE Ints load_i8(const void* from) {
 }
 NYBBLE_INLINE void store_i8(void* to, Ints x) { store(to, _mm512_cvtsepi32_epi8((__m512i)x)); }
 
+NYBBLE_INLINE Words look_up(Words table, Words x) {
+  return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)x);
+}
+
 NYBBLE_INLINE Words dot_add(Words dot, Words codes, Words x) {
   return (Words)_mm512_dpbusd_epi32((__m512i)dot, (__m512i)codes, (__m512i)x);
 }

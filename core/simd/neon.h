@@ -28,6 +28,10 @@ NYBBLE_INLINE void store_i8(void* to, Ints x) {
   store(to, vget_lane_u32(vreinterpret_u32_s8(vmovn_s16(vcombine_s16(halves, halves))), 0));
 }
 
+NYBBLE_INLINE Words look_up(Words table, Words x) {
+  return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)x);
+}
+
 NYBBLE_INLINE Words dot_add_signed(Words total, Words weights, Words x) {
   return (Words)vdotq_s32((int32x4_t)total, (int8x16_t)weights, (int8x16_t)x);
 }

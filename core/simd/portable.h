@@ -46,6 +46,14 @@ NYBBLE_INLINE void store_f16(void* to, Floats x) {
   store(to, __builtin_convertvector(half | ((Words)x >> 16 & 0x8000), FourShorts));
 }
 
+static NYBBLE_NOINLINE Words look_up(Words table, Words x) {
+  uint8_t entries[sizeof table], bytes[sizeof x];
+  store(entries, table);
+  store(bytes, x);
+  for (uint8_t& byte : bytes) byte = entries[byte];
+  return load<Words>(bytes);
+}
+
 NYBBLE_INLINE Words dot_add(Words dot, Words codes, Words x) {
   return (Words)((WrappingShorts)dot + even_bytes(codes) * even_bytes(x) +
                  odd_bytes(codes) * odd_bytes(x));

@@ -10,6 +10,8 @@
 //                            bytes 2 and 3), and otherwise one int32.
 //   dot_total(dot)           The lane's sum as an int32.
 //   dot_add_signed(t, w, x)  For signed 8-bit weights, straight into int32.
+//
+// look_up(table, x) replaces each byte of x, which is below 16, from a table of 16 repeated bytes.
 #pragma once
 
 #include NYBBLE_SIMD_HEADER
@@ -88,6 +90,12 @@ NYBBLE_INLINE Floats exp2(Floats x) {
   series = fma(series, fraction, splat(6.9314718e-1f));
   series = fma(series, fraction, splat(1.0f));
   return (Floats)(((Words)series + ((Words)shifted << 23)) & ~(Words)(x < -64.0f));
+}
+
+// cap * tanh(x / cap). A NaN stays one.
+NYBBLE_INLINE Floats soften(Floats x, float cap) {
+  const Floats power = exp2(min(x * (2 * kLog2E / cap), splat(64.0f)));
+  return cap - 2 * cap / (1.0f + power) + (x - x);
 }
 
 }  // namespace nybble::NYBBLE_ISA

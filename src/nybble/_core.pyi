@@ -26,20 +26,51 @@ class Layout(Enum):
     FLAT5 = ...
     FLAT6 = ...
     FLAT8 = ...
+    OFFSET4 = ...
+    OFFSET5 = ...
+    FLATIQ4 = ...
+    FLATFP4 = ...
+    NESTED2 = ...
+    NESTED3 = ...
     NESTED4 = ...
+    NESTED5 = ...
     NESTED6 = ...
+    NESTEDIQ4 = ...
+    GROUPED2 = ...
+    GROUPED3 = ...
+    GROUPED4 = ...
+    GROUPED8 = ...
+    GROUPEDNF4 = ...
+
+class Packing(Enum):
+    stream = ...
+    signed = ...
+    nf4 = ...
+    awq = ...
 
 def lossless_layout(encoding: str) -> Layout: ...
-def matrix_bytes(layout: Layout, n_out: int, n_in: int) -> int: ...
+def matrix_bytes(
+    layout: Layout, n_out: int, n_in: int, block_groups: int, scale_type: Layout
+) -> int:
+    """Only grouped layouts heed the last two arguments."""
+
 def allocate(n_bytes: int) -> NDArray[np.uint8]:
     """Zeroed memory, on huge pages where the system offers them."""
 
 class Matrix:
-    """Does not keep `storage` alive."""
+    """Does not keep `storage` or `order` alive."""
 
     def __init__(
-        self, layout: Layout, n_out: int, n_in: int, storage: NDArray[np.uint8]
+        self,
+        layout: Layout,
+        n_out: int,
+        n_in: int,
+        block_groups: int,
+        scale_type: Layout,
+        storage: NDArray[np.uint8],
     ) -> None: ...
+    def set_order(self, order: NDArray[np.int32], source_width: int) -> None:
+        """Input i becomes the source's order[i], or zero for -1."""
 
 class Workers:
     def __init__(self, isa: str, n_threads: int) -> None: ...
@@ -47,6 +78,16 @@ class Workers:
         self, matrix: Matrix, first_row: int, encoding: str, rows: NDArray[np.uint8]
     ) -> bool:
         """Fill rows from a multiple of STRIP_ROWS on. False if a weight cannot be quantized."""
+
+    def repack_grouped(
+        self,
+        matrix: Matrix,
+        packing: Packing,
+        words: NDArray[np.uint32],
+        scales: NDArray[np.uint8],
+        offsets: NDArray[np.uint8],
+    ) -> None:
+        """Fill a whole matrix. Scales and offsets are the bytes of [block, row], as it stores them."""
 
 def time_reading(workers: Workers, memory: NDArray[np.uint8]) -> float:
     """Read `memory` once on all threads. Returns bytes a second."""
@@ -68,7 +109,7 @@ class KVType(Enum):
 def page_head_bytes(type: KVType, head_size: int) -> int: ...
 
 class Embed:
-    def __init__(self, table: Matrix, out: int, by_position: bool) -> None: ...
+    def __init__(self, table: Matrix, out: int, by_position: bool, factor: float) -> None: ...
 
 class Norm:
     def __init__(
@@ -79,6 +120,7 @@ class Norm:
         weight: _Vector,
         bias: _Vector | None,
         epsilon: float,
+        accumulate: bool,
     ) -> None: ...
 
 class Projection:
@@ -86,11 +128,14 @@ class Projection:
         self,
         weight: Matrix,
         out: int,
-        bias: _Vector | None,
-        activation: Activation,
-        gate: Matrix | None,
-        gate_bias: _Vector | None,
-        accumulate: bool,
+        bias: _Vector | None = None,
+        activation: Activation = ...,
+        gate: Matrix | None = None,
+        gate_bias: _Vector | None = None,
+        accumulate: bool = False,
+        clip: float = 0,  # here and in Attend, 0 turns a setting off
+        soft_cap: float = 0,
+        factors: _Vector | None = None,
     ) -> None: ...
 
 class Linear:
@@ -101,16 +146,39 @@ class StoreKV:
 
 class Attend:
     def __init__(
-        self, query: int, out: int, slot: int, rope: int | None, n_heads: int, scale: float
+        self,
+        query: int,
+        out: int,
+        slot: int,
+        rope: int | None,
+        n_heads: int,
+        scale: float,
+        window: int,
+        soft_cap: float,
+        slopes: list[float],
+        log_length: int,
+    ) -> None: ...
+
+class Experts:
+    def __init__(
+        self,
+        source: int,
+        scores: int,
+        out: int,
+        ups: list[Projection],
+        downs: list[Projection],
+        n_chosen: int,
+        renormalize: bool,
+        float_input: bool,
     ) -> None: ...
 
 class KeepWanted:
     def __init__(self, buffers: list[int]) -> None: ...
 
-Operation: TypeAlias = Embed | Norm | Linear | StoreKV | Attend | KeepWanted
+Operation: TypeAlias = Embed | Norm | Linear | StoreKV | Attend | Experts | KeepWanted
 
 class Rope:
-    def __init__(self, frequencies: _Vector, adjacent: bool) -> None: ...
+    def __init__(self, frequencies: _Vector, adjacent: bool, magnitude: float) -> None: ...
 
 class KVSlot:
     def __init__(self, n_kv_heads: int, head_size: int) -> None: ...

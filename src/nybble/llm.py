@@ -63,8 +63,8 @@ class LLM:
     ) -> None:
         """Load a hub name, a folder or a GGUF file.
 
-        quant: "none", "int8" or "int4" for a float checkpoint. "auto" is int8 below a billion
-            parameters and int4 above. A quantized checkpoint stays as it is.
+        quant: for a float checkpoint, "none", "int8", "int6" to "int2", or "nf4". "auto" is int8
+            below a billion parameters and int4 above. A quantized checkpoint stays as it is.
         activations: "int8", or "float" for exact arithmetic on quantized weights.
         kv: "float16", or "int8" for a KV cache of about half the size.
         threads: by default, the physical cores that this process may use.

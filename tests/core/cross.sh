@@ -11,7 +11,7 @@ ZIG=$(python -c 'import ziglang; print(ziglang.__path__[0])')/zig
 export ZIG ZIG_GLOBAL_CACHE_DIR=$root/zig/cache ZIG_LOCAL_CACHE_DIR=$root/zig/cache
 
 # Optimizing would take several times as long. Zig adds UBSan unless it is told not to.
-flags=(-O0 -g0 -fno-sanitize=undefined)
+flags=(-O0 -g0 -fno-sanitize=undefined -DNYBBLE_QUICK_BUILD)
 
 # Zig spells Arm's -march differently. -c keeps CMake's probes from linking, which builds libc++.
 cat >"$root/zig/c++" <<'END'
@@ -29,7 +29,7 @@ chmod +x "$root/zig/c++" "$root/zig/ar"
 compile() {
     echo "== $3"
     local sets=("${@:4}")
-    cmake -S . -B "$root/$3" -G Ninja --log-level=WARNING \
+    cmake -S . -B "$root/$3" -G Ninja --log-level=WARNING --no-warn-unused-cli \
         -DNYBBLE_TESTS=ON -DCMAKE_BUILD_TYPE=None \
         -DCMAKE_SYSTEM_NAME="$1" -DCMAKE_SYSTEM_PROCESSOR="$2" \
         -DCMAKE_CXX_COMPILER="$root/zig/c++" -DCMAKE_CXX_FLAGS="--target=$3 ${flags[*]}" \

@@ -36,7 +36,7 @@ simde() {
 }
 
 arm() {
-    build arm "-O1" -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+    build arm "$quick" -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
         -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
     qemu-aarch64 -cpu max "$root/arm/tests/core/core_tests" i8mm
     qemu-aarch64 -cpu neoverse-n1 "$root/arm/tests/core/core_tests" neon

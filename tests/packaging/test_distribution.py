@@ -35,7 +35,10 @@ def output_of(*command, cwd):
 def dist(tmp_path_factory):
     """Given neither --sdist nor --wheel, `build` makes the wheel from the sdist."""
     folder = tmp_path_factory.mktemp("dist")
-    output_of(sys.executable, "-m", "build", "--outdir", folder, CHECKOUT, cwd=folder)
+    one_set = (
+        "-Ccmake.define.NYBBLE_ISAS=portable"  # the others take minutes, and `make` builds them
+    )
+    output_of(sys.executable, "-m", "build", one_set, "--outdir", folder, CHECKOUT, cwd=folder)
     return folder
 
 
@@ -56,7 +59,8 @@ def test_wheel_holds_the_typed_package_and_one_core(dist):
     assert all(name.startswith(("nybble/", "nybble-")) for name in names)
 
 
-def test_wheel_runs_in_a_clean_environment_outside_the_checkout(dist, tmp_path):
+def test_wheel_runs_in_a_clean_environment_outside_the_checkout(dist, tmp_path, monkeypatch):
+    monkeypatch.setenv("NYBBLE_ISA", "portable")
     venv.create(tmp_path / "env", with_pip=True)
     scripts = tmp_path / "env" / ("Scripts" if os.name == "nt" else "bin")
     python = shutil.which("python", path=scripts)

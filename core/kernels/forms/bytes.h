@@ -16,11 +16,11 @@ namespace nybble::NYBBLE_ISA {
 
 constexpr int kGroupVectors = kGroupSize / kLanes;
 
-struct alignas(16) ByteGroup {
+struct ByteGroup {
   int8_t codes[kGroupSize];
   uint32_t dot_start[2];  // for each part
   float scale;
-  float sum;  // of the rounded inputs, times offset_unit, for layouts with offsets
+  float sums[2];  // for layouts with offsets: see round_input.h
 };
 
 // The value that a dot product starts from, so that it ends as if `zero` had been taken off every
@@ -39,23 +39,23 @@ template <Layout kLayout>
 struct ByteForm {
   using Group = ByteGroup;
   static constexpr LayoutTraits kTraits = traits_of(kLayout);
-  static constexpr bool kUnsigned = kTraits.bits < 8 || kDotTakesFullBytes;
+  static constexpr bool kUnsigned = !is_wide(kTraits) || kDotTakesFullBytes;
   static constexpr int kChunk = 16;
   static constexpr int kCodeRows = kQuadsPerGroup;
   static constexpr int kVectors = kRegisters == 32 && kLanes == 4 ? 4 : 2;
-  static constexpr int kTokens = kLanes >= 8 && !kDotInPairs          ? 6
-                                 : kTraits.nested && kRegisters == 16 ? 3
-                                                                      : 4;
+  static constexpr int kTokens = kLanes >= 8 && !kDotInPairs                               ? 6
+                                 : (kTraits.nested || kTraits.grouped) && kRegisters == 16 ? 3
+                                                                                           : 4;
 
-  NYBBLE_INLINE void fill(const Ints (&codes)[kGroupVectors], int group, Group& out) {
+  NYBBLE_INLINE void fill(const Ints (&codes)[kGroupVectors], Group& out) {
     Ints halves[2] = {};
     NYBBLE_UNROLL
     for (int v = 0; v < kGroupVectors; ++v) {
       store_i8(out.codes + v * kLanes, codes[v]);
       halves[2 * v / kGroupVectors] += codes[v];
     }
-    if constexpr (kTraits.has_offsets) {
-      out.sum = out.scale * float(sum_lanes(halves[0] + halves[1])) * offset_unit(group);
+    if constexpr (kTraits.zero == 0) {
+      return;
     } else if constexpr (kTraits.n_parts == 2) {
       out.dot_start[0] = dot_start(halves[0], kTraits.zero);
       out.dot_start[1] = dot_start(halves[1], kTraits.zero);

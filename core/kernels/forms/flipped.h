@@ -17,10 +17,11 @@ struct FlippedForm {
     uint8_t flips[kGroupSize];
     uint32_t negative_sizes;  // their sum
     float scale;
+    float sums[1];
   };
   static constexpr int kChunk = 16;
 
-  NYBBLE_INLINE void fill(const Ints (&codes)[kGroupVectors], int, Group& out) {
+  NYBBLE_INLINE void fill(const Ints (&codes)[kGroupVectors], Group& out) {
     Ints negatives = {};
     NYBBLE_UNROLL
     for (int v = 0; v < kGroupVectors; ++v) {

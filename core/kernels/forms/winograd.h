@@ -15,6 +15,7 @@ struct WinogradForm {
     int16_t codes[2][kGroupSize / 2];  // the even inputs, then the odd ones
     uint32_t own_products;
     float scale;
+    float sums[1];
   };
   static constexpr int kChunk = 8;
   static constexpr int kOwnProductsRow = 2 * kQuadsPerGroup;
@@ -22,7 +23,7 @@ struct WinogradForm {
   static constexpr int kVectors = 2;
   static constexpr int kTokens = 4;
 
-  NYBBLE_INLINE void fill(const Ints (&codes)[kGroupVectors], int, Group& out) {
+  NYBBLE_INLINE void fill(const Ints (&codes)[kGroupVectors], Group& out) {
     static_assert(sizeof(Words) == kGroupSize);
     int8_t bytes[kGroupSize];
     NYBBLE_UNROLL

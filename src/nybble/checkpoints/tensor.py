@@ -29,6 +29,14 @@ BLOCKS = {
     "Q4_0": Block(32, 18),
     "Q4_K": Block(256, 144),
     "Q6_K": Block(256, 210),
+    "Q4_1": Block(32, 20),
+    "Q5_1": Block(32, 24),
+    "Q2_K": Block(256, 84),
+    "Q3_K": Block(256, 110),
+    "Q5_K": Block(256, 176),
+    "IQ4_NL": Block(32, 18),
+    "IQ4_XS": Block(256, 136),
+    "MXFP4": Block(32, 17),
 }
 
 

@@ -24,7 +24,9 @@ def _option(spellings: str, name: str, kind: Any, metavar: str, text: str, **mor
     return Option([*spellings.split(), name], type=kind, metavar=metavar, help=text, **more)
 
 
-QUANT = _option("--quant", "quant", str, "Q", "For float weights: auto, none, int8 or int4.")
+QUANT = _option(
+    "--quant", "quant", str, "Q", "For float weights: auto, none, int8, int6 to int2, nf4."
+)
 LOAD = (
     QUANT,
     _option("--activations", "activations", str, "A", "int8, or float for exact arithmetic."),

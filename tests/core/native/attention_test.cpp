@@ -8,8 +8,8 @@ enum Buffer { kQuery, kKey, kValue, kAttended, kLogits };
 // Token i has query, key and value i. The logits are attention's output.
 struct Attention {
   Attention(const KernelSet& kernels, int n_tokens, int n_heads, KVSlot slot, KVType type,
-            std::optional<Rope> rope)
-      : n_heads(n_heads), slot(slot), rope(rope) {
+            std::optional<Rope> rope, Attend traits = {})
+      : n_heads(n_heads), slot(slot), rope(rope), traits(traits) {
     Random random(n_tokens);
     const int width = n_heads * slot.head_size, kv_width = slot.n_kv_heads * slot.head_size;
     std::vector<Operation> operations;
@@ -23,7 +23,8 @@ struct Attention {
     const std::optional<int> rope_index = rope ? std::optional(0) : std::nullopt;
     operations.insert(operations.end(),
                       {StoreKV{kKey, kValue, 0, rope_index}, KeepWanted{{kQuery}},
-                       Attend{kQuery, kAttended, 0, rope_index, n_heads, scale()},
+                       Attend{kQuery, kAttended, 0, rope_index, n_heads, scale(), traits.window,
+                              traits.soft_cap, traits.slopes, traits.log_length},
                        Linear{kAttended, {{tables.back().matrix(), kLogits}}, true}});
     program = make_program({width, kv_width, kv_width, width, width}, operations);
     program.slots = {slot};
@@ -55,12 +56,18 @@ struct Attention {
       const std::vector<double> query = head(kQuery, position, h);
       std::vector<double> sum(slot.head_size);
       double total = 0;
-      for (int seen = 0; seen <= position; ++seen) {
+      for (int seen = traits.window ? std::max(0, position + 1 - traits.window) : 0;
+           seen <= position; ++seen) {
         const std::vector<double> key = head(kKey, seen, kv_head),
                                   value = head(kValue, seen, kv_head);
         double score = 0;
         for (int i = 0; i < slot.head_size; ++i) score += query[i] * key[i];
-        const double weight = std::exp(score * scale());
+        score *= scale();
+        if (traits.log_length)
+          score *= std::max(1.0, std::log(position + 1) / std::log(traits.log_length));
+        if (traits.soft_cap > 0) score = traits.soft_cap * std::tanh(score / traits.soft_cap);
+        if (!traits.slopes.empty()) score += traits.slopes[h] * (seen - position);
+        const double weight = std::exp(score);
         total += weight;
         for (int i = 0; i < slot.head_size; ++i) sum[i] += weight * value[i];
       }
@@ -76,14 +83,15 @@ struct Attention {
   int n_heads;
   KVSlot slot;
   std::optional<Rope> rope;
+  Attend traits;
   std::vector<Values> inputs;
   std::vector<Weights> tables;
   Program program;
 };
 
 void check(const KernelSet& kernels, int n_tokens, int n_heads, KVSlot slot, KVType type,
-           std::optional<Rope> rope) {
-  const Attention attention(kernels, n_tokens, n_heads, slot, type, rope);
+           std::optional<Rope> rope, Attend traits = {}) {
+  const Attention attention(kernels, n_tokens, n_heads, slot, type, rope, traits);
   const std::vector<int> tokens = count_from(0, n_tokens);
   const Values whole = run(attention.program, kernels, tokens);
   // Storing rounds keys and values by about 2^-12 (float16) or 2^-7.5 (int8) of their size. Scores
@@ -103,6 +111,17 @@ TEST(attention_spans_pages_and_segments) {
 TEST(attention_takes_odd_head_sizes_and_partial_rotation) {
   check(kernels, 70, 6, {2, 38}, KVType::kFloat16, Rope{{1, 0.3f, 0.02f}, true});
   check(kernels, 5, kMaxQueries + 3, {1, 2}, KVType::kFloat16, std::nullopt);
+}
+
+TEST(attention_with_windows_caps_and_slopes) {
+  Attend traits = {};
+  traits.window = 20;  // a tile's first tokens then see a segment that its last ones do not
+  traits.log_length = 100;
+  check(kernels, 330, 2, {1, 8}, KVType::kFloat16, std::nullopt, traits);
+  traits.window = 257;
+  traits.soft_cap = 3;
+  traits.slopes = {0.1f, 0.002f};
+  check(kernels, 530, 2, {2, 8}, KVType::kFloat16, std::nullopt, traits);
 }
 
 TEST(attention_over_an_int8_cache) {

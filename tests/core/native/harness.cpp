@@ -50,7 +50,7 @@ Weights Weights::from_floats(const KernelSet& kernels, const Values& values, int
                              Layout layout) {
   return Weights(kernels, find_encoding("F32"),
                  {reinterpret_cast<const uint8_t*>(values.data()), values.size() * sizeof(float)},
-                 shape_matrix(layout, int(values.size()) / n_in, n_in));
+                 shape_matrix(layout, int(values.size()) / n_in, n_in, kMostQuantizedGroups));
 }
 
 Weights Weights::identity(const KernelSet& kernels, int size) {
@@ -65,12 +65,13 @@ Weights Weights::random(const KernelSet& kernels, Random& random, const Encoding
   for (uint8_t& byte : rows) byte = uint8_t(random());
   // Every float ends in a byte that holds its sign and the top of its exponent.
   std::vector<int> top_bytes = {1};
-  if (encoding.encoding == Encoding::kQ4_K) top_bytes = {1, 3};
-  if (encoding.encoding == Encoding::kQ6_K || encoding.encoding == Encoding::kF32) {
-    top_bytes = {encoding.block_bytes - 1};
-  }
+  const std::string_view name = encoding.name;
+  if (traits_of(encoding.layout).has_offsets) top_bytes = {1, 3};
+  if (name == "Q6_K" || name == "Q3_K" || name == "F32") top_bytes = {encoding.block_bytes - 1};
+  if (name == "Q2_K") top_bytes = {81, 83};
   for (size_t block = 0; block < rows.size(); block += encoding.block_bytes) {
     for (const int top : top_bytes) rows[block + top] = (rows[block + top] & 0x87) | 0x38;
+    if (name == "MXFP4") rows[block] = 120 + rows[block] % 8;
   }
   return Weights(kernels, encoding, rows, shape_matrix(encoding.layout, n_out, n_in));
 }

@@ -73,7 +73,8 @@ TEST(every_encoding_matches_double_and_keeps_its_bits) {
 
 TEST(quantized_floats_match_double_at_odd_widths) {
   Random random(2);
-  for (const Layout layout : {Layout::kFlat4, Layout::kFlat6, Layout::kFlat8}) {
+  for (const Layout layout :
+       {Layout::kFlat4, Layout::kFlat6, Layout::kFlat8, Layout::kGrouped2, Layout::kGrouped3}) {
     const Values values = normal_values(random, kOutputs * 77);
     check_product(kernels, random, Weights::from_floats(kernels, values, 77, layout));
   }

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from nybble import _core
 from nybble.backends.base import Chunk
 from nybble.backends.cpu.isa import choose_isa
+from nybble.backends.cpu.layouts import packed_bytes
 from nybble.backends.cpu.program import label_operation, translate
-from nybble.backends.cpu.weights import pack_weights, packed_bytes
+from nybble.backends.cpu.weights import pack_weights
 from nybble.errors import ClosedError, OptionError, ResourceError, UnsupportedError
 from nybble.machine import format_bytes, run_on
 from nybble.models.plan import Attend, KVSlot, Plan, StoreKV

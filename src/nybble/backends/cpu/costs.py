@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nybble.backends.cpu.backend import kv_bytes_per_token
-from nybble.backends.cpu.weights import choose_layouts, matrix_bytes
-from nybble.models.plan import Attend, KeepWanted, Linear, Plan
+from nybble.backends.cpu.layouts import choose_storage
+from nybble.models.plan import Attend, Experts, KeepWanted, Linear, Plan
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,18 @@ class Costs:
 
 
 def count_costs(plan: Plan, quant: str, kv: str = "float16") -> Costs:
-    layouts = choose_layouts(plan, quant)
+    storages = choose_storage(plan, quant)
     n_bytes = n_operations = n_prefill_operations = n_attention_operations = 0
     for operation in plan.operations:
         if isinstance(operation, Linear):
             for projection in operation.projections:
                 for tensor in filter(None, (projection.weight, projection.gate)):
-                    n_bytes += matrix_bytes(tensor, layouts[tensor])
+                    n_bytes += storages[tensor].n_bytes
+                    n_operations += 2 * tensor.n_weights
+        elif isinstance(operation, Experts):
+            for expert in operation.experts[: operation.n_chosen]:
+                for tensor in (expert.gate, expert.up, expert.down):
+                    n_bytes += storages[tensor].n_bytes
                     n_operations += 2 * tensor.n_weights
         elif isinstance(operation, Attend):
             n_attention_operations += 4 * operation.n_heads * operation.slot.head_size

@@ -10,7 +10,7 @@ import numpy as np
 
 from nybble import _core
 from nybble.checkpoints.tensor import Tensor
-from nybble.models.plan import Buffer, Embed, Linear, Operation, Plan, Projection
+from nybble.models.plan import Buffer, Embed, Experts, Linear, Operation, Plan, Projection
 
 TABLE_ROWS = 256  # the tokens and positions that an excerpt can take
 _LEAST_SHARE_FOR_A_KIND = 1 / 40  # a smaller matrix would mostly time its barrier
@@ -27,6 +27,7 @@ def take_excerpt(plan: Plan, n_bytes: int) -> Excerpt:
 
     A kind keeps its first few operations, or some rows of its first. Those without matrices stay.
     """
+    plan = replace(plan, operations=tuple(map(_without_idle_experts, plan.operations)))
     kinds = [_kind(operation) for operation in plan.operations]
     counts, total = Counter(kinds), sum(map(_matrix_bytes, plan.operations))
     taken: Counter[Hashable] = Counter()
@@ -52,6 +53,15 @@ def take_excerpt(plan: Plan, n_bytes: int) -> Excerpt:
     return Excerpt(replace(plan, operations=tuple(operations), logits=logits), tuple(scales))
 
 
+def _without_idle_experts(operation: Operation) -> Operation:
+    if not isinstance(operation, Experts):
+        return operation
+    n_chosen = operation.n_chosen
+    return replace(
+        operation, scores=Buffer("chosen", n_chosen), experts=operation.experts[:n_chosen]
+    )
+
+
 def _narrow(projection: Projection, share: float) -> Projection:
     width = projection.out.width
     n_rows = min(width, _core.STRIP_ROWS * max(1, round(share * width / _core.STRIP_ROWS)))
@@ -62,13 +72,14 @@ def _narrow(projection: Projection, share: float) -> Projection:
         bias=None if projection.bias is None else projection.bias[:n_rows],
         gate=None if projection.gate is None else projection.gate.rows(0, n_rows),
         gate_bias=None if projection.gate_bias is None else projection.gate_bias[:n_rows],
+        factors=None if projection.factors is None else projection.factors[:n_rows],
     )
 
 
 def _matrix_bytes(operation: Operation) -> int:
     if isinstance(operation, Embed):
         return 0  # a step reads one row
-    return sum(part.blocks.size for part in _parts(operation) if isinstance(part, Tensor))
+    return sum(part.n_bytes for part in _parts(operation) if isinstance(part, Tensor))
 
 
 def _kind(operation: Operation) -> Hashable:

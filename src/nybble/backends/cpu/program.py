@@ -39,17 +39,45 @@ class _Translator:
             None if projection.gate is None else self.matrices[projection.gate],
             projection.gate_bias,
             projection.accumulate,
+            projection.clip or 0,
+            projection.soft_cap or 0,
+            projection.factors,
+        )
+
+    def experts(self, op: p.Experts) -> _core.Experts:
+        matrices, out = self.matrices, self.buffer(op.out)
+        activation = _core.Activation[op.activation]
+        return _core.Experts(
+            self.buffer(op.source),
+            self.buffer(op.scores),
+            out,
+            [
+                _core.Projection(matrices[e.up], out, None, activation, matrices[e.gate])
+                for e in op.experts
+            ],
+            [_core.Projection(matrices[e.down], out) for e in op.experts],
+            op.n_chosen,
+            op.renormalize,
+            self.float_input,
         )
 
     def operation(self, op: p.Operation) -> _core.Operation:
         buffer = self.buffer
         match op:
             case p.Embed():
-                return _core.Embed(self.matrices[op.table], buffer(op.out), op.index == "position")
+                return _core.Embed(
+                    self.matrices[op.table], buffer(op.out), op.index == "position", op.factor
+                )
             case p.Norm():
                 centred = op.kind == "layer"
                 return _core.Norm(
-                    buffer(op.source), buffer(op.out), centred, op.weight, op.bias, op.epsilon
+                    buffer(op.source),
+                    buffer(op.out),
+                    centred,
+                    op.weight,
+                    op.bias,
+                    op.epsilon,
+                    op.accumulate,
                 )
             case p.Linear():
                 projections = [self.projection(projection) for projection in op.projections]
@@ -60,8 +88,18 @@ class _Translator:
                 return _core.StoreKV(buffer(op.key), buffer(op.value), *self.cache(op))
             case p.Attend():
                 return _core.Attend(
-                    buffer(op.query), buffer(op.out), *self.cache(op), op.n_heads, op.scale
+                    buffer(op.query),
+                    buffer(op.out),
+                    *self.cache(op),
+                    op.n_heads,
+                    op.scale,
+                    op.window or 0,
+                    op.soft_cap or 0,
+                    [] if op.slopes is None else op.slopes.tolist(),
+                    op.log_length or 0,
                 )
+            case p.Experts():
+                return self.experts(op)
             case p.KeepWanted():
                 return _core.KeepWanted([buffer(kept) for kept in op.buffers])
 
@@ -70,7 +108,13 @@ def label_operation(op: p.Operation) -> str:
     """A name for profiles, which the same operation of every layer shares."""
     if isinstance(op, p.Linear):
         return op.label
-    names = {p.Embed: "embedding", p.Norm: "norm", p.StoreKV: "KV store", p.Attend: "attention"}
+    names = {
+        p.Embed: "embedding",
+        p.Norm: "norm",
+        p.StoreKV: "KV store",
+        p.Attend: "attention",
+        p.Experts: "experts",
+    }
     return names.get(type(op), "other")
 
 
@@ -84,6 +128,6 @@ def translate(
         translator.buffers[plan.logits],
         [_core.KVSlot(slot.n_kv_heads, slot.head_size) for slot in translator.slots],
         _core.KVType[kv],
-        [_core.Rope(rope.frequencies, rope.adjacent) for rope in translator.ropes],
+        [_core.Rope(rope.frequencies, rope.adjacent, rope.magnitude) for rope in translator.ropes],
         operations,
     )

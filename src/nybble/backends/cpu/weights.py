@@ -1,4 +1,4 @@
-"""Choosing a layout for each of a Plan's matrices, and packing them into one block of memory."""
+"""Packing a Plan's matrices into one block of memory."""
 
 from __future__ import annotations
 
@@ -9,69 +9,77 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble import _core
-from nybble._core import Layout
+from nybble.backends.cpu.layouts import Storage, choose_storage
 from nybble.checkpoints.tensor import Tensor
-from nybble.errors import CheckpointError, ResourceError
+from nybble.errors import CheckpointError, ResourceError, UnsupportedError
 from nybble.machine import available_memory, format_bytes
-from nybble.models.plan import Embed, Linear, Plan
+from nybble.models.plan import Plan
 from nybble.reporting import Advance, progress, say_once
-
-# For each `quant`: the layout of the layers' matrices, and that of the embedding and the head,
-# whose errors cost more.
-_QUANTIZED_LAYOUTS = {"int8": (Layout.FLAT8, Layout.FLAT8), "int4": (Layout.FLAT4, Layout.FLAT6)}
 
 # This much of the file is mapped in at a time, which bounds the memory that loading adds.
 _SLICE_BYTES = 32 << 20
 
 
-def choose_layouts(plan: Plan, quant: str) -> dict[Tensor, Layout]:
-    """Every matrix, once, in the order that a step reads them."""
-    layouts = {}
-
-    def add(tensor: Tensor, *, outer: bool, keep: bool = False) -> None:
-        if keep or quant == "none" or not tensor.is_float:
-            layouts[tensor] = _core.lossless_layout(tensor.encoding)
-        else:
-            layouts[tensor] = _QUANTIZED_LAYOUTS[quant][outer]
-
-    for operation in plan.operations:
-        if isinstance(operation, Embed):
-            # A table of positions is small, and a step reads only its own rows.
-            add(operation.table, outer=True, keep=operation.index == "position")
-        elif isinstance(operation, Linear):
-            for projection in operation.projections:
-                if projection.gate is not None:
-                    add(projection.gate, outer=False)
-                add(projection.weight, outer=projection.out == plan.logits)
-    return layouts
-
-
-def matrix_bytes(tensor: Tensor, layout: Layout) -> int:
-    n_out, n_in = tensor.shape
-    return _core.matrix_bytes(layout, n_out, n_in)
-
-
-def packed_bytes(plan: Plan, quant: str) -> int:
-    """The memory that the Plan's matrices take once loaded."""
-    return sum(matrix_bytes(*entry) for entry in choose_layouts(plan, quant).items())
-
-
 def pack_weights(
     plan: Plan, quant: str, workers: _core.Workers
-) -> tuple[NDArray[np.uint8], dict[Tensor, _core.Matrix]]:
-    """The block of memory, and the matrices, which are valid only while it lives."""
-    layouts = choose_layouts(plan, quant)
-    memory = _allocate(packed_bytes(plan, quant))
+) -> tuple[object, dict[Tensor, _core.Matrix]]:
+    """An owner of memory, and the matrices, which are valid only while it lives."""
+    storages = choose_storage(plan, quant)
+    memory = _allocate(sum(storage.n_bytes for storage in storages.values()))
     matrices = {}
     offset = 0
-    with progress("Loading", sum(tensor.blocks.size for tensor in layouts), "bytes") as advance:
-        for tensor, layout in layouts.items():
-            n_out, n_in = tensor.shape
-            end = offset + matrix_bytes(tensor, layout)
-            matrices[tensor] = _core.Matrix(layout, n_out, n_in, memory[offset:end])
-            _fill(matrices[tensor], tensor, workers, advance)
+    with progress("Loading", sum(tensor.n_bytes for tensor in storages), "bytes") as advance:
+        for tensor, storage in storages.items():
+            end = offset + storage.n_bytes
+            matrix = matrices[tensor] = _core.Matrix(*storage.shape, memory[offset:end])
+            if tensor.grouped:
+                _fill_grouped(matrix, tensor, storage, workers)
+                advance(tensor.n_bytes)
+            else:
+                _fill(matrix, tensor, workers, advance)
             offset = end
-    return memory, matrices
+    return (memory, [storage.order for storage in storages.values()]), matrices
+
+
+def _fill_grouped(
+    matrix: _core.Matrix, tensor: Tensor, storage: Storage, workers: _core.Workers
+) -> None:
+    codes, rows = tensor.grouped, tensor.row_numbers
+    assert codes is not None
+    assert storage.arrangement is not None
+    if storage.order is not None:
+        matrix.set_order(storage.order, tensor.shape[1])
+    words, (scales, zeros) = codes.words, codes.read_parameters()
+    if rows is not None:
+        columns = _whole_words(tensor, rows) if codes.packing == "awq" else rows
+        words, scales, zeros = words[:, columns], scales[:, rows], zeros[:, rows]
+
+    stored: NDArray[np.generic] = scales.astype("<f2" if codes.scale_encoding == "F16" else "<f4")
+    if codes.scale_encoding == "BF16":
+        stored = (stored.view("<u4") >> 16).astype("<u2")
+    offsets = ((128 if codes.bits == 8 else 0) - zeros).astype("<f2")
+    blocks = storage.arrangement.block_sources
+    workers.repack_grouped(
+        matrix,
+        _core.Packing[codes.packing],
+        words,
+        np.ascontiguousarray(stored[blocks]).view(np.uint8),
+        np.empty((0, 0), np.uint8)
+        if codes.packing == "nf4"
+        else np.ascontiguousarray(offsets[blocks]).view(np.uint8),
+    )
+    tensor.drop_pages()
+
+
+def _whole_words(tensor: Tensor, rows: NDArray[np.intp]) -> NDArray[np.intp]:
+    """The columns of AWQ's words that hold these rows."""
+    columns = rows[::8] // 8
+    if not np.array_equal(rows, (8 * columns[:, None] + np.arange(8)).ravel()):
+        raise UnsupportedError(
+            f"The parts of the fused AWQ tensor {tensor.name!r} are not multiples of 8 rows. "
+            "Use the model's GPTQ or float checkpoint."
+        )
+    return columns
 
 
 def _fill(matrix: _core.Matrix, tensor: Tensor, workers: _core.Workers, advance: Advance) -> None:

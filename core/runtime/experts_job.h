@@ -1,0 +1,39 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/product_job.h"
+
+namespace nybble {
+
+// Runs Experts. Tokens are grouped by expert, so each chosen expert's weights are read once, and
+// the others not at all.
+class ExpertsJob {
+ public:
+  void run(const Experts& op, ProductJob& job, Workspace& workspace);
+
+ private:
+  struct Choice {
+    int expert;
+    float weight;
+    int place;  // its row in the tables
+  };
+
+  // A row for each choice, with those of one expert together.
+  struct Table {
+    void fit(int n_rows, int width);
+    Rows from(int row) const { return {rows.data + row * rows.stride, rows.stride, rows.width}; }
+    Memory memory;
+    Rows rows = {};
+  };
+
+  static void choose(const Experts& op, const float* scores, Choice* choices);
+  void group_by_expert(int n_experts);
+
+  std::vector<Choice> choices_;  // [row][n_chosen], by rising expert
+  std::vector<int> starts_;      // each expert's first place, and then the total
+  std::vector<Product> products_;
+  Table sources_, hidden_, results_;
+};
+
+}  // namespace nybble

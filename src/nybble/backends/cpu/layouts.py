@@ -1,0 +1,143 @@
+"""Choosing how each of a Plan's matrices will lie in memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+from math import gcd
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble import _core
+from nybble._core import Layout
+from nybble.checkpoints.grouped import GroupedCodes
+from nybble.checkpoints.tensor import Tensor
+from nybble.errors import UnsupportedError
+from nybble.models.plan import Embed, Experts, Linear, Plan
+
+_GROUP = 32  # inputs that share a scale of the activations
+_MOST_BLOCK_GROUPS = 8
+_MOST_PADDING = 4  # times a matrix's own width
+
+# For each `quant`: the layout of the layers' matrices, and that of the embedding and the head,
+# whose errors cost more.
+_QUANTIZED_LAYOUTS = {
+    "int8": (Layout.FLAT8, Layout.FLAT8),
+    "int6": (Layout.FLAT6, Layout.FLAT8),
+    "int5": (Layout.FLAT5, Layout.FLAT6),
+    "int4": (Layout.FLAT4, Layout.FLAT6),
+    "int3": (Layout.GROUPED3, Layout.FLAT6),
+    "int2": (Layout.GROUPED2, Layout.FLAT6),
+    "nf4": (Layout.GROUPEDNF4, Layout.FLAT6),
+}
+_QUANTIZED_BLOCK_GROUPS = 2  # of the grouped ones
+
+
+@dataclass(frozen=True, eq=False)
+class Arrangement:
+    """Inputs sorted and padded so that those of each block share one of the checkpoint's groups."""
+
+    order: NDArray[np.int32] | None  # the input at each place, or -1; None if they are in place
+    block_groups: int
+    block_sources: NDArray[np.intp]  # the checkpoint's group for each block
+
+
+@dataclass(frozen=True)
+class Storage:
+    layout: Layout
+    n_out: int
+    n_in: int
+    block_groups: int = 1
+    scale_type: Layout = Layout.F16
+    arrangement: Arrangement | None = None
+
+    @property
+    def shape(self) -> tuple[Layout, int, int, int, Layout]:
+        return self.layout, self.n_out, self.n_in, self.block_groups, self.scale_type
+
+    @property
+    def order(self) -> NDArray[np.int32] | None:
+        return self.arrangement.order if self.arrangement else None
+
+    @property
+    def n_bytes(self) -> int:
+        return _core.matrix_bytes(*self.shape)
+
+
+def choose_storage(plan: Plan, quant: str) -> dict[Tensor, Storage]:
+    """Every matrix, once, in the order that a step reads them."""
+    chosen = {}
+
+    def add(tensor: Tensor, *, outer: bool = False, keep: bool = False) -> None:
+        n_out, n_in = tensor.shape
+        if tensor.grouped:
+            chosen[tensor] = _store_grouped(tensor, tensor.grouped)
+        elif keep or quant == "none" or not tensor.is_float:
+            chosen[tensor] = Storage(_core.lossless_layout(tensor.encoding), n_out, n_in)
+        else:
+            layout = _QUANTIZED_LAYOUTS[quant][outer]
+            chosen[tensor] = Storage(layout, n_out, n_in, _QUANTIZED_BLOCK_GROUPS)
+
+    for operation in plan.operations:
+        if isinstance(operation, Embed):
+            # A table of positions is small, and a step reads only its own rows.
+            add(operation.table, outer=True, keep=operation.index == "position")
+            if chosen[operation.table].order is not None:
+                raise UnsupportedError(
+                    f"The embedding {operation.table.name!r} is quantized with act-order or odd "
+                    "groups. Use a checkpoint that keeps it as floats."
+                )
+        elif isinstance(operation, Linear):
+            for projection in operation.projections:
+                outer = projection.out == plan.logits
+                for tensor in filter(None, (projection.gate, projection.weight)):
+                    add(tensor, outer=outer, keep=operation.keep_floats)
+        elif isinstance(operation, Experts):
+            for expert in operation.experts:
+                for tensor in (expert.gate, expert.up, expert.down):
+                    add(tensor)
+    return chosen
+
+
+def packed_bytes(plan: Plan, quant: str) -> int:
+    """The memory that the Plan's matrices take once loaded."""
+    return sum(storage.n_bytes for storage in choose_storage(plan, quant).values())
+
+
+def _store_grouped(tensor: Tensor, codes: GroupedCodes) -> Storage:
+    n_out, n_in = tensor.shape
+    arrangement = _arrange(codes.groups.astype(np.int32, copy=False).tobytes())
+    if arrangement is None:
+        raise UnsupportedError(
+            f"Tensor {tensor.name!r} has groups of fewer than {_GROUP // _MOST_PADDING} inputs. "
+            "Use a checkpoint with larger groups."
+        )
+    return Storage(
+        Layout.GROUPEDNF4 if codes.packing == "nf4" else Layout[f"GROUPED{codes.bits}"],
+        n_out,
+        n_in if arrangement.order is None else len(arrangement.order),
+        arrangement.block_groups,
+        Layout[codes.scale_encoding],
+        arrangement,
+    )
+
+
+# Matrices with the same source get one order from here, so the core reorders that source once.
+@lru_cache(maxsize=8)
+def _arrange(group_of_input: bytes) -> Arrangement | None:
+    groups = np.frombuffer(group_of_input, np.int32)
+    used, sizes = np.unique(groups, return_counts=True)
+    lengths = -(-sizes // _GROUP)
+    if lengths.sum() > _MOST_PADDING * -(-len(groups) // _GROUP):
+        return None
+    # The last group may be short: a matrix is padded to whole blocks anyway.
+    block_groups = gcd(_MOST_BLOCK_GROUPS, *lengths[:-1].tolist())
+    lengths[-1] += -lengths[-1] % block_groups
+    block_sources = np.repeat(used, lengths // block_groups).astype(np.intp)
+    if not (sizes[:-1] % _GROUP).any() and (np.diff(groups) >= 0).all():
+        return Arrangement(None, block_groups, block_sources)
+    padding_before = np.cumsum(lengths * _GROUP - sizes) - (lengths * _GROUP - sizes)
+    order = np.full(lengths.sum() * _GROUP, -1, np.int32)
+    order[np.arange(len(groups)) + np.repeat(padding_before, sizes)] = groups.argsort(kind="stable")
+    return Arrangement(order, block_groups, block_sources)
