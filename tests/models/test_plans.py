@@ -103,8 +103,8 @@ def test_a_leftover_tensor_is_named(tmp_path, name):
 
 
 def test_a_leftover_gguf_tensor_is_named(tmp_path):
-    added = {"rope_factors_long.weight": np.ones(8, "float32")}
-    with pytest.raises(UnsupportedError, match="rope_factors_long"):
+    added = {"blk.0.attn_q_norm.weight": np.ones(16, "float32")}
+    with pytest.raises(UnsupportedError, match="attn_q_norm"):
         plan_of(tiny_gguf(tmp_path / "m.gguf", edit=lambda tensors: tensors.update(added)))
 
 
@@ -112,6 +112,7 @@ def test_a_leftover_gguf_tensor_is_named(tmp_path):
     ("write", "name", "values"),
     [
         (tiny_llama, "model.layers.0.self_attn.rotary_emb.inv_freq", np.ones(8, "float32")),
+        (tiny_llama, "model.layers.0.self_attn.q_proj.bias", np.zeros(64, "float16")),
         (tiny_gpt2, "h.0.attn.bias", np.ones((1, 1, 8, 8), "bool")),
         (tiny_gpt2, "h.0.attn.masked_bias", np.array(-1e4, "float32")),
     ],

@@ -2,6 +2,7 @@ import copy
 
 import numpy as np
 import pytest
+from support.families import longrope
 from support.tiny import LLAMA, tiny_gguf
 
 from nybble.checkpoints import open_checkpoint
@@ -16,6 +17,21 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+ORIGINAL = {"original_max_position_embeddings": 128}
+YARN = ORIGINAL | {"factor": 4.0}
+LONGROPE = ORIGINAL | {key: longrope(8)[key] for key in ("short_factor", "long_factor")}
+SCALINGS = [
+    ("linear", {"factor": 3.0}),
+    ("dynamic", {"factor": 2.0}),
+    ("llama3", YARN | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}),
+    ("yarn", YARN),
+    ("yarn", YARN | {"beta_fast": 8.0, "beta_slow": 2.0, "truncate": False}),
+    ("yarn", YARN | {"mscale": 0.7, "mscale_all_dim": 1.2}),
+    ("yarn", YARN | {"attention_factor": 1.5}),
+    ("longrope", LONGROPE),
+    ("longrope", LONGROPE | {"factor": 9.0}),
+    ("longrope", LONGROPE | {"attention_factor": 1.5}),
+]
 
 
 def frequencies(**config):
@@ -59,10 +75,21 @@ def test_frequencies_are_those_of_transformers(config, head_size):
 
 @pytest.mark.parametrize("key", ["type", "rope_type"])
 @pytest.mark.parametrize("holder", ["rope_scaling", "rope_parameters"])
-@pytest.mark.parametrize("kind", ["dynamic", "yarn", "longrope", "invented"])
-def test_other_kinds_are_refused_by_name(holder, key, kind):
-    with pytest.raises(UnsupportedError, match=rf"{holder}\.{key} is '{kind}'"):
-        frequencies(**{holder: {key: kind, "factor": 2.0}})
+def test_each_kind_is_read_under_either_key_or_refused_by_name(holder, key):
+    from transformers import LlamaConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    for kind, settings in SCALINGS:
+        config = LLAMA | {holder: settings | {key: kind}}
+        rope = describe_config(Fields(config, "config.json")).rope
+        found = rope.stretch.frequencies(2000) if rope.stretch else np.float32(rope.frequencies)
+        reference = LlamaConfig(**copy.deepcopy(config))
+        expected, magnitude = ROPE_INIT_FUNCTIONS[kind](reference, seq_len=2000)
+        # A few float32 roundings, which fall in another order.
+        np.testing.assert_allclose(found, expected.numpy(), rtol=8 * 2.0**-23)
+        assert rope.magnitude == pytest.approx(magnitude, rel=1e-12)
+    with pytest.raises(UnsupportedError, match=rf"{holder}\.{key} is 'invented'"):
+        frequencies(**{holder: {key: "invented", "factor": 2.0}})
 
 
 @pytest.mark.parametrize(
@@ -74,6 +101,8 @@ def test_other_kinds_are_refused_by_name(holder, key, kind):
         ({"full_attention": {"rope_theta": 5}}, UnsupportedError, "full_attention"),
         ({"type": "linear"}, CheckpointError, "factor"),
         ({"type": "linear", "factor": 0}, CheckpointError, "factor"),
+        (YARN | {"type": "yarn", "attn_factor": 2}, UnsupportedError, "attn_factor"),
+        (longrope(7), CheckpointError, "short_factor"),
         (LLAMA3 | {"high_freq_factor": 1}, CheckpointError, "high_freq_factor"),
     ],
 )

@@ -2,6 +2,7 @@ import json
 
 import pytest
 from support import outside
+from support.families import CONFIGS
 from support.tiny import GPT2, LLAMA, tiny_gguf, tiny_llama
 
 from nybble.checkpoints import open_checkpoint
@@ -25,6 +26,12 @@ def sizes(spec):
         ("Llama-2-13B-Chat", (40, 5120, 13824, 40, 40, 128, 32000, 4096)),
         ("Llama-3-8B", (32, 4096, 14336, 32, 8, 128, 128256, 8192)),
         ("CodeFuse-CodeLlama-34B", (48, 8192, 22016, 64, 8, 128, 32000, 16384)),
+        ("Genz-70B-GPTQ", (80, 8192, 28672, 64, 8, 128, 32000, 4096)),
+        ("Mistral-7B", (32, 4096, 14336, 32, 8, 128, 32000, 32768)),
+        ("ChatGLM3-6B", (28, 4096, 13696, 32, 2, 128, 65024, 8192)),
+        ("Qwen-7B-Chat", (32, 4096, 11008, 32, 32, 128, 151936, 8192)),
+        ("Falcon-7B-Instruct", (32, 4544, 18176, 71, 1, 64, 65024, 2048)),
+        ("MPT-7B", (32, 4096, 16384, 32, 32, 128, 50432, 2048)),
     ],
 )
 def test_published_configs_give_their_sizes(name, expected):
@@ -78,6 +85,13 @@ def test_only_learned_positions_limit_the_context():
         (GPT2, "activation_function", "quick_gelu"),
         (GPT2, "scale_attn_by_inverse_layer_idx", True),
         (GPT2, "add_cross_attention", True),
+        (LLAMA, "model_type", "qwen2_vl"),
+        (CONFIGS["falcon 7b"], "alibi", True),
+        (CONFIGS["gemma3"], "attn_logit_softcapping", 50.0),
+        (CONFIGS["gemma3"], "use_bidirectional_attention", True),
+        (CONFIGS["mistral"], "layer_types", ["full_attention", "linear_attention"]),
+        (CONFIGS["mpt"], "logit_scale", "inv_sqrt_d_model"),
+        (CONFIGS["opt"], "layer_norm_elementwise_affine", False),
     ],
 )
 def test_arithmetic_that_is_not_implemented_is_named(base, key, value):
@@ -115,11 +129,42 @@ def test_settings_that_change_nothing_are_accepted():
         (LLAMA, "tie_word_embeddings", "false"),
         (GPT2, "n_head", 5),
         (GPT2, "n_positions", -1),
+        (CONFIGS["mixtral"], "num_experts_per_tok", 5),
+        (CONFIGS["qwen2"], "layer_types", ["sliding_attention"] * 2),
+        (CONFIGS["phi3 partial, short"], "partial_rotary_factor", 0.2),
     ],
 )
 def test_an_absurd_value_is_named(base, key, value):
     with pytest.raises(CheckpointError, match=f"config.json: {key} is .*, but must be"):
         spec_of(base | {key: value})
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_any_json_value_at_any_depth_gives_a_spec_or_a_refusal(name):
+    def variants(config):
+        for key, old in config.items():
+            inner = variants(old) if isinstance(old, dict) else ()
+            for value in [None, True, -1, 0, 1, 2, 1e-3, 1e6, 10**400, "", [[]], {"": 1}, *inner]:
+                yield config | {key: value}
+
+    n_refused = 0
+    for config in variants(CONFIGS[name]):
+        try:
+            spec_of(config)
+        except NybbleError:
+            n_refused += 1
+    assert n_refused > 30
+
+
+def test_a_null_switches_off_what_is_on_by_default():
+    assert spec_of(LLAMA | {"model_type": "mistral"}).window.length == 4096
+    assert spec_of(LLAMA | {"model_type": "mistral", "sliding_window": None}).window is None
+
+
+@pytest.mark.parametrize("key", ["qk_ln", "prefix_lm", "rope"])
+def test_other_attention_of_mpt_is_named(key):
+    with pytest.raises(UnsupportedError, match=rf"attn_config\.{key} is"):
+        spec_of(CONFIGS["mpt"] | {"attn_config": {key: True}})
 
 
 @pytest.mark.parametrize("base", [LLAMA, GPT2], ids=["llama", "gpt2"])
@@ -136,21 +181,21 @@ def test_any_json_value_gives_a_spec_or_a_refusal_that_names_its_key(base):
     assert len(refusals) > 80
     for key, message in refusals:
         assert key in message or "head" in message  # sizes that disagree are blamed on the heads
-        assert len(message) < 300
+        assert len(message.partition(" It supports ")[0]) < 300  # the value is cut short
 
 
 @pytest.mark.parametrize(
     ("key", "value", "error"),
     [
-        ("general.architecture", "qwen2", UnsupportedError),
+        ("general.architecture", "mamba", UnsupportedError),
         ("general.type", "adapter", UnsupportedError),
-        ("llama.expert_count", 8, UnsupportedError),
+        ("llama.expert_shared_count", 1, UnsupportedError),
         ("llama.attention.sliding_window", 128, UnsupportedError),
         ("llama.attention.causal", False, UnsupportedError),
         ("llama.attention.value_length", 8, UnsupportedError),
         ("llama.rope.dimension_count", 8, UnsupportedError),
         ("llama.rope.dimension_count", [16, 16], UnsupportedError),
-        ("llama.rope.scaling.type", "yarn", UnsupportedError),
+        ("llama.rope.scaling.type", "longrope", UnsupportedError),
         ("llama.invented", 1, UnsupportedError),
         ("prism.hadamard.version", 1, UnsupportedError),
         ("llama.block_count", None, CheckpointError),

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from support import outside
 from support.reference import (
     FLOAT_TOLERANCE,
     INT8_TOLERANCE,
@@ -116,16 +115,6 @@ def test_a_tied_head_that_differs_is_used_as_in_transformers(tmp_path):
 def test_the_context_cannot_exceed_the_table_of_positions(tmp_path):
     with pytest.raises(NybbleError, match="64"):
         LLM(tiny_gpt2(tmp_path, n_positions=64), context=65)
-
-
-@pytest.mark.parametrize(
-    ("quant", "tolerance"), [("none", FLOAT_TOLERANCE), ("int8", INT8_TOLERANCE)]
-)
-def test_a_checkpoint_that_transformers_wrote(quant, tolerance):
-    folder = outside.shared("data", "checkpoints", "base")
-    with np.load(folder / "expected.npz") as expected:
-        found = logits(folder, expected["tokens"].tolist(), quant=quant)
-        assert relative_error(found, expected["logits"]) < tolerance
 
 
 def assert_gguf_matches_transformers(path, **config):

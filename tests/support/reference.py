@@ -40,7 +40,7 @@ def reference_logits(folder, tokens):
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not report["missing_keys"]
-    return _run(model, tokens)
+    return run_model(model, tokens)
 
 
 def gguf_reference_logits(path, tokens, **config):
@@ -82,10 +82,10 @@ def gguf_reference_logits(path, tokens, **config):
         if "q_proj" in name or "k_proj" in name:  # adjacent rotary pairs go back to halves
             values = values.reshape(-1, head_size // 2, 2, *values.shape[1:]).swapaxes(1, 2)
         parameter.data = torch.tensor(values.reshape(parameter.shape))
-    return _run(model, tokens)
+    return run_model(model, tokens)
 
 
-def _run(model, tokens):
+def run_model(model, tokens):
     import torch
 
     with torch.inference_mode():

@@ -88,10 +88,15 @@ def tiny_gguf(path, *, kind="Q4_0", seed=0, metadata=None, edit=None, split=0, *
         tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = values
     if edit:
         edit(tensors)
+    entries = gguf_metadata(config) | (metadata or {})
+    return write_gguf(path, entries, tensors, kind=kind, seed=seed, split=split)
+
+
+def write_gguf(path, entries, tensors, *, kind="F32", seed=0, split=0):
+    import gguf
 
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    entries = _gguf_metadata(config) | (metadata or {})
     architecture = entries.pop("general.architecture")
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=split)
     for key, value in entries.items():
@@ -272,7 +277,7 @@ def _tokenizer_json():
     }
 
 
-def _gguf_metadata(config):
+def gguf_metadata(config):
     n_padding = config["vocab_size"] - N_TOKENS
     normal, control, unused = 1, 3, 5
     token_types = [control if token in SPECIAL_TOKENS else normal for token in range(N_TOKENS)]

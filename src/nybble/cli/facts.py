@@ -23,6 +23,7 @@ def gather_facts(model: str, quant: str) -> dict[str, Any]:
         tokenizer = read_tokenizer(checkpoint)
         weight_bytes = packed_bytes(plan, quant)
         threads = place_threads(default_threads(), weight_bytes)
+        window, mixture = spec.window, spec.mixture
         return {
             "name": checkpoint.name,
             "path": str(checkpoint.path),
@@ -35,8 +36,13 @@ def gather_facts(model: str, quant: str) -> dict[str, Any]:
             "heads": spec.n_heads,
             "kv_heads": spec.n_kv_heads,
             "head_size": spec.head_size,
-            "context": spec.context,
+            "context": spec.default_context,
+            "longest_context": spec.longest_context,
+            "positions": "rope" if spec.rope else "alibi" if spec.alibi else "learned",
             "rope": spec.rope and {"kind": spec.rope.kind, "theta": spec.rope.theta},
+            "window": window and {"tokens": window.length, "layers": len(window.layers)},
+            "experts": mixture
+            and {"count": mixture.n_experts, "chosen": mixture.n_chosen, "width": mixture.width},
             "vocabulary": spec.n_vocab,
             "tied_head": spec.tied_head,
             "tokenizer_tokens": tokenizer.n_tokens,
@@ -47,7 +53,7 @@ def gather_facts(model: str, quant: str) -> dict[str, Any]:
             "quant": quant,
             "weight_bytes": weight_bytes,
             "kv_bytes_per_token": kv_bytes_per_token(plan),
-            "kv_bytes": kv_bytes_per_token(plan) * spec.context,
+            "kv_bytes": kv_bytes_per_token(plan) * spec.default_context,
             "available_bytes": available_memory(),
             "isa": choose_isa(),
             "available_isas": available_isas(),

@@ -37,13 +37,20 @@ def _rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "parameters", f"{facts['parameters']:,}"
     yield "layers", "{layers}, {width} wide, feed-forward {ffn_width}".format_map(facts)
     yield "attention", "{heads} heads of {head_size}, {kv_heads} KV heads".format_map(facts)
-    yield "context", f"{facts['context']:,} tokens"
-    yield "positions", _describe_positions(facts["rope"])
+    if window := facts["window"]:
+        yield "window", "{tokens:,} tokens, in {layers} of the layers".format_map(window)
+    if experts := facts["experts"]:
+        yield "experts", "{chosen} of {count} for each token, {width} wide".format_map(experts)
+    yield "context", _describe_context(facts["context"], facts["longest_context"])
+    yield "positions", _describe_positions(facts["positions"], facts["rope"])
     yield "vocabulary", f"{facts['vocabulary']:,}{', tied head' if facts['tied_head'] else ''}"
     end_tokens = ", ".join(map(str, facts["end_tokens"])) or "none"
     yield "tokenizer", f"{facts['tokenizer_tokens']:,} tokens; end tokens: {end_tokens}"
     yield "chat template", "yes" if facts["chat_template"] else "none"
-    sampling = ", ".join(f"{name} {value:g}" for name, value in facts["sampling"].items())
+    sampling = ", ".join(
+        f"{name} {value}" if name == "stop" else f"{name} {value:g}"
+        for name, value in facts["sampling"].items()
+    )
     yield "sampling", sampling or "not stated"
     for index, (encoding, share) in enumerate(facts["tensor_types"].items()):
         amount = f"{share['tensors']} {encoding}, {format_bytes(share['bytes'])}"
@@ -57,8 +64,14 @@ def _rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "threads", f"{facts['threads']} ({facts['threads_reason']})"
 
 
-def _describe_positions(rope: Mapping[str, Any] | None) -> str:
+def _describe_context(default: int, longest: int) -> str:
+    if longest == default:
+        return f"{default:,} tokens"
+    return f"{default:,} tokens by default; RoPE scaling takes a larger context up to {longest:,}"
+
+
+def _describe_positions(kind: str, rope: Mapping[str, Any] | None) -> str:
     if rope is None:
-        return "learned"
+        return "ALiBi" if kind == "alibi" else kind
     scaling = "no" if rope["kind"] == "default" else rope["kind"]
     return f"RoPE, theta {rope['theta']:,.10g}, {scaling} scaling"

@@ -2,24 +2,69 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from nybble.checkpoints import Checkpoint, Tensor
+from nybble.checkpoints import Checkpoint
 from nybble.checkpoints.fields import Fields
 from nybble.checkpoints.folder import CONFIG
-from nybble.models import gpt2, llama
+from nybble.models.families import (
+    chatglm,
+    falcon,
+    gemma2,
+    gemma3,
+    gpt2,
+    llama,
+    mistral,
+    mixtral,
+    mpt,
+    opt,
+    phi3,
+    qwen,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+)
+from nybble.models.gguf import Tensors
 from nybble.models.settings import NEUTRAL_VALUES
 from nybble.models.spec import Spec
 from nybble.reporting import say_once
 
 FROM_CONFIG: dict[str, Callable[[Fields], Spec]] = {  # by model_type
+    "chatglm": chatglm.from_config,
+    "falcon": falcon.from_config,
+    "gemma2": gemma2.from_config,
+    "gemma3": gemma3.from_config,
+    "gemma3_text": gemma3.from_config,
     "gpt2": gpt2.from_config,
     "llama": llama.from_config,
+    "mistral": mistral.from_config,
+    "mixtral": mixtral.from_config,
+    "mpt": mpt.from_config,
+    "opt": opt.from_config,
+    "phi3": phi3.from_config,
+    "qwen": qwen.from_config,
+    "qwen2": qwen2.from_config,
+    "qwen3": qwen3.from_config,
+    "qwen3_moe": qwen3_moe.from_config,
+    "RefinedWeb": falcon.from_old_config,
+    "RefinedWebModel": falcon.from_old_config,
 }
-FROM_GGUF: dict[str, Callable[[Fields, Mapping[str, Tensor]], Spec]] = {  # by general.architecture
+FROM_GGUF: dict[str, Callable[[Fields, Tensors], Spec]] = {  # by general.architecture
+    "chatglm": chatglm.from_gguf,
+    "falcon": falcon.from_gguf,
+    "gemma2": gemma2.from_gguf,
+    "gemma3": gemma3.from_gguf,
+    "gpt2": gpt2.from_gguf,
     "llama": llama.from_gguf,
+    "mpt": mpt.from_gguf,
+    "phi3": phi3.from_gguf,
+    "qwen": qwen.from_gguf,
+    "qwen2": qwen2.from_gguf,
+    "qwen3": qwen3.from_gguf,
+    "qwen3moe": qwen3_moe.from_gguf,
 }
 
+_WITH_TEXT_CONFIG = ("gemma3",)
 _GGUF_NEUTRAL_VALUES = {"expert_count": 0, "expert_used_count": 0, "attention.causal": True}
 _GGUF_HARMLESS_KEYS = (
     "rope.scaling.finetuned",
@@ -48,7 +93,10 @@ def describe(checkpoint: Checkpoint) -> Spec:
 
 def describe_config(config: Fields) -> Spec:
     """As `describe`, from config.json alone."""
-    spec = FROM_CONFIG[config.choice("model_type", FROM_CONFIG)](config)
+    model_type = config.choice("model_type", FROM_CONFIG)
+    if model_type in _WITH_TEXT_CONFIG:
+        config = config.section("text_config")
+    spec = FROM_CONFIG[model_type](config)
     config.expect(NEUTRAL_VALUES)
     config.expect_each("layer_types", "full_attention")
     return spec
@@ -60,9 +108,10 @@ def _describe_gguf(checkpoint: Checkpoint) -> Spec:
     general.choice("type", ("model",), "model")
     architecture = general.choice("architecture", FROM_GGUF)
     metadata = Fields(checkpoint.config, origin, f"{architecture}.")
-    metadata.expect(_GGUF_NEUTRAL_VALUES)
     spec = FROM_GGUF[architecture](metadata, checkpoint.tensors)
+    metadata.expect(_GGUF_NEUTRAL_VALUES)
+    for_images = [key for key in metadata.values if key.startswith(("vision.", "mm."))]
     # Unlike in config.json, every key under the architecture's name describes the arithmetic.
-    metadata.refuse_unread(_GGUF_HARMLESS_KEYS)
+    metadata.refuse_unread([*_GGUF_HARMLESS_KEYS, *for_images])
     Fields(checkpoint.config, origin, "prism.").refuse_unread()  # weights in a rotated basis
     return spec

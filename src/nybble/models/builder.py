@@ -6,12 +6,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nybble.checkpoints import Checkpoint, Tensor
+from nybble.models.frequencies import alibi_slopes
 from nybble.models.plan import (
     Attend,
     Buffer,
     Embed,
+    Expert,
+    Experts,
     KeepWanted,
     KVSlot,
     Linear,
@@ -23,18 +27,19 @@ from nybble.models.plan import (
     StoreKV,
     Vector,
 )
-from nybble.models.spec import Role, Spec
+from nybble.models.spec import Mixture, Role, RopeSpec, Spec
 from nybble.models.weights import Weights
 
 
-def build_plan(spec: Spec, checkpoint: Checkpoint) -> Plan:
+def build_plan(spec: Spec, checkpoint: Checkpoint, context: int | None = None) -> Plan:
     """Vectors are copied; matrices stay views of the checkpoint's files.
 
+    `context` settles a RoPE scaling that depends on the length; the default needs no scaling.
     Raises CheckpointError for a tensor that is missing or of the wrong shape, and
     UnsupportedError for one that is left over or of a type that no kernel reads.
     """
     weights = Weights(checkpoint, spec.names)
-    builder = _Builder(spec, weights)
+    builder = _Builder(spec, weights, context or spec.default_context)
     plan = Plan(tuple(builder.operations()), builder.logits)
     weights.refuse_unused()
     return plan
@@ -53,88 +58,159 @@ def count_parameters(plan: Plan) -> int:
             for projection in operation.projections:
                 matrices |= {projection.weight, projection.gate}
                 vectors += [projection.bias, projection.gate_bias]
+        elif isinstance(operation, Experts):
+            for expert in operation.experts:
+                matrices |= {expert.gate, expert.up, expert.down}
     n_in_matrices = sum(matrix.n_weights for matrix in matrices if matrix is not None)
     return n_in_matrices + sum(vector.size for vector in vectors if vector is not None)
 
 
 class _Builder:
-    def __init__(self, spec: Spec, weights: Weights) -> None:
+    def __init__(self, spec: Spec, weights: Weights, context: int) -> None:
         self.spec, self.names, self.weights = spec, spec.names, weights
         self.residual = Buffer("residual", spec.width)
-        self.normed = Buffer("normed", spec.width)
+        self.normed = self.residual if spec.wiring == "post" else Buffer("normed", spec.width)
         self.query = Buffer("query", spec.n_heads * spec.head_size)
         self.key = Buffer("key", spec.n_kv_heads * spec.head_size)
         self.value = Buffer("value", spec.n_kv_heads * spec.head_size)
         self.attended = Buffer("attended", spec.n_heads * spec.head_size)
         self.hidden = Buffer("hidden", spec.ffn_width)
         self.logits = Buffer("logits", spec.n_vocab)
-        self.rope = None
-        if spec.rope:
-            self.rope = Rope(np.array(spec.rope.frequencies, np.float32), spec.rope.adjacent)
+        self.rope = self.window_rope = _settle(spec.rope, context) if spec.rope else None
+        if spec.window and spec.window.rope:
+            self.window_rope = _settle(spec.window.rope, context)
+        self.slopes = alibi_slopes(spec.n_heads, spec.alibi) if spec.alibi else None
 
     def operations(self) -> Iterator[Operation]:
         spec, names, weights = self.spec, self.names, self.weights
-        embedding, head = weights.embedding_and_head(spec.n_vocab, spec.width, tied=spec.tied_head)
-        yield Embed(embedding, self.residual)
+        embedded = (
+            Buffer("embedded", spec.embedding_width) if spec.embedding_width else self.residual
+        )
+        embedding, head = weights.embedding_and_head(
+            spec.n_vocab, embedded.width, tied=spec.tied_head
+        )
+        yield Embed(embedding, embedded, factor=spec.embedding_factor)
+        if names.widen:
+            yield self._resize(names.widen, embedded, self.residual)
         if names.positions:
-            table = weights.matrix(names.positions, spec.context, spec.width)
-            yield Embed(table, self.residual, index="position")
+            first = names.first_position_row
+            table = weights.matrix(names.positions, first + spec.context, spec.width)
+            yield Embed(table.rows(first, first + spec.context), self.residual, index="position")
         for index in range(spec.n_layers):
-            layer = names.layer.format(index)
-            yield from self._attention(layer, is_last=index == spec.n_layers - 1)
-            yield from self._ffn(layer)
-        yield self._norm(names.final_norm)
-        yield Linear(self.normed, (Projection(head, self.logits),), spec.float_head_input, "head")
+            yield from self._layer(index, names.layer.format(index))
+        last = self.normed
+        if names.final_norm:
+            yield self._norm(names.final_norm)
+        if names.narrow:
+            yield self._resize(names.narrow, last, embedded)
+            last = embedded
+        logits = Projection(head, self.logits, soft_cap=spec.logit_cap)
+        yield Linear(last, (logits,), spec.float_head_input, "head")
 
-    def _attention(self, layer: str, *, is_last: bool) -> Iterator[Operation]:
-        spec = self.spec
-        slot = KVSlot(spec.n_kv_heads, spec.head_size)
-        store = StoreKV(self.key, self.value, slot, self.rope)
-        yield self._norm(layer + self.names.attention_norm)
-        query, key, value = self._qkv(layer)
-        if is_last:
-            yield Linear(self.normed, (key, value), label="Q/K/V")
-            yield store
-            yield KeepWanted((self.residual, self.normed))
-            yield Linear(self.normed, (query,), label="Q/K/V")
+    def _layer(self, index: int, layer: str) -> Iterator[Operation]:
+        spec, names = self.spec, self.names
+        attention_norm = [self._norm(layer + names.attention_norm)]
+        attention = list(self._attention(index, layer))
+        attention_out = self._add_to_residual(
+            "attention_out", layer, names.attention_out, names.attention_out_norm, self.attended
+        )
+        ffn_norm = [self._norm(layer + names.ffn_norm)] if names.ffn_norm else []
+        if spec.mixture and index in spec.mixture.layers:
+            ffn = self._experts(layer, spec.mixture)
         else:
-            yield Linear(self.normed, (query, key, value), label="Q/K/V")
-            yield store
-        scale = spec.head_size**-0.5 if spec.scale_attention else 1.0
-        yield Attend(self.query, self.attended, slot, self.rope, spec.n_heads, scale)
-        yield self._add_to_residual(
-            "attention_out", layer + self.names.attention_out, self.attended
+            ffn = self._ffn(layer)
+        if spec.wiring == "pre":
+            yield from (*attention_norm, *attention, *attention_out, *ffn_norm, *ffn)
+        elif spec.wiring == "parallel":
+            yield from (*attention_norm, *attention, *ffn_norm, *attention_out, *ffn)
+        else:
+            yield from (*attention, *attention_out, *attention_norm, *ffn, *ffn_norm)
+
+    def _attention(self, index: int, layer: str) -> Iterator[Operation]:
+        spec = self.spec
+        window = spec.window.length if spec.window and index in spec.window.layers else None
+        rope = self.window_rope if window else self.rope
+        slot = KVSlot(spec.n_kv_heads, spec.head_size)
+        query, key, value = (replace(part, clip=spec.qkv_clip) for part in self._qkv(layer))
+        query_norm, key_norm = self.names.head_norms or (None, None)
+        is_last = index == spec.n_layers - 1
+        yield Linear(self.normed, (key, value) if is_last else (query, key, value), label="Q/K/V")
+        if key_norm:
+            yield self._norm_between(layer + key_norm, self.key, self.key, spec.head_size)
+        yield StoreKV(self.key, self.value, slot, rope)
+        if is_last:
+            yield KeepWanted(tuple(dict.fromkeys((self.residual, self.normed))))
+            yield Linear(self.normed, (query,), label="Q/K/V")
+        if query_norm:
+            yield self._norm_between(layer + query_norm, self.query, self.query, spec.head_size)
+        scale = spec.score_scale or spec.head_size**-0.5
+        attend = Attend(self.query, self.attended, slot, rope, spec.n_heads, scale, window)
+        yield replace(
+            attend, soft_cap=spec.score_cap, slopes=self.slopes, log_length=spec.log_length
         )
 
-    def _qkv(self, layer: str) -> Iterator[Projection]:
+    def _qkv(self, layer: str) -> list[Projection]:
+        names = self.names
         outs: dict[Role, Buffer] = {"query": self.query, "key": self.key, "value": self.value}
-        if not isinstance(self.names.qkv, str):
-            for (role, out), name in zip(outs.items(), self.names.qkv, strict=True):
-                yield self._project(role, layer + name, self.normed, out)
-            return
-        all_outs = Buffer("qkv", sum(out.width for out in outs.values()))
-        fused = self._project("query", layer + self.names.qkv, self.normed, all_outs)
-        stop = 0
-        for out in outs.values():
-            start, stop = stop, stop + out.width
-            bias = None if fused.bias is None else fused.bias[start:stop]
-            yield Projection(fused.weight.rows(start, stop), out, bias)
+        if isinstance(names.qkv, str):
+            n_groups = self.spec.n_kv_heads if names.qkv_by_group else 1
+            return self._project_fused("query", layer + names.qkv, list(outs.values()), n_groups)
+        return [
+            self._project(role, layer + name, self.normed, out)
+            for (role, out), name in zip(outs.items(), names.qkv, strict=True)
+        ]
 
     def _ffn(self, layer: str) -> Iterator[Operation]:
         names = self.names
-        yield self._norm(layer + names.ffn_norm)
-        up = self._project("up", layer + names.up, self.normed, self.hidden)
-        if names.gate:
-            gate = self._project("gate", layer + names.gate, self.normed, self.hidden)
+        if names.gate == names.up:
+            gate, up = self._project_fused("up", layer + names.up, [self.hidden, self.hidden])
             up = replace(up, gate=gate.weight, gate_bias=gate.bias)
+        else:
+            up = self._project("up", layer + names.up, self.normed, self.hidden)
+            if names.gate:
+                gate = self._project("gate", layer + names.gate, self.normed, self.hidden)
+                up = replace(up, gate=gate.weight, gate_bias=gate.bias)
+        if names.activation_scales:
+            factors = self.weights.reciprocals(layer + names.activation_scales, self.hidden.width)
+            up = replace(up, factors=factors)
         yield Linear(self.normed, (replace(up, activation=self.spec.activation),), label="gate/up")
-        yield self._add_to_residual("down", layer + names.down, self.hidden)
+        yield from self._add_to_residual("down", layer, names.down, names.ffn_out_norm, self.hidden)
+
+    def _experts(self, layer: str, mixture: Mixture) -> Iterator[Operation]:
+        count, width = mixture.n_experts, self.spec.width
+        scores = Buffer("scores", count)
+        router = Projection(self.weights.matrix(layer + self.names.router, count, width), scores)
+        # Rounding would change which experts are chosen.
+        yield Linear(self.normed, (router,), float_input=True, label="router", keep_floats=True)
+        gate, up, down = (layer + name for name in self.names.experts)
+        experts = map(
+            Expert,
+            self.weights.experts(gate, count, mixture.width, width),
+            self.weights.experts(up, count, mixture.width, width),
+            self.weights.experts(down, count, width, mixture.width),
+        )
+        yield Experts(
+            self.normed,
+            scores,
+            self.residual,
+            tuple(experts),
+            mixture.n_chosen,
+            mixture.renormalize,
+            self.spec.activation,
+        )
 
     def _norm(self, stem: str) -> Norm:
+        return self._norm_between(stem, self.residual, self.normed, self.spec.width)
+
+    def _norm_between(self, stem: str, source: Buffer, out: Buffer, size: int) -> Norm:
         spec = self.spec
-        weight = self.weights.vector(f"{stem}.weight", spec.width)
-        bias = self.weights.vector(f"{stem}.bias", spec.width) if spec.norm_bias else None
-        return Norm(self.residual, self.normed, spec.norm, weight, bias, spec.norm_epsilon)
+        weight = self.weights.vector(f"{stem}.weight", size) + np.float32(self.names.norm_offset)
+        bias = self.weights.vector(f"{stem}.bias", size) if spec.norm_bias else None
+        return Norm(source, out, spec.norm, weight, bias, spec.norm_epsilon)
+
+    def _resize(self, stem: str, source: Buffer, out: Buffer) -> Linear:
+        weight = self.weights.matrix(stem, out.width, source.width)
+        return Linear(source, (Projection(weight, out),), label="resize")
 
     def _project(self, role: Role, stem: str, source: Buffer, out: Buffer) -> Projection:
         weight = self.weights.matrix(
@@ -143,6 +219,37 @@ class _Builder:
         bias = self.weights.vector(f"{stem}.bias", out.width) if role in self.spec.biases else None
         return Projection(weight, out, bias)
 
-    def _add_to_residual(self, role: Role, stem: str, source: Buffer) -> Linear:
-        projection = self._project(role, stem, source, self.residual)
-        return Linear(source, (replace(projection, accumulate=True),), label=role.replace("_", " "))
+    def _project_fused(
+        self, role: Role, stem: str, outs: list[Buffer], n_groups: int = 1
+    ) -> list[Projection]:
+        """Cut a matrix in which each group of rows holds its share of every out, in order."""
+        whole = Buffer("fused", sum(out.width for out in outs))
+        fused = self._project(role, stem, self.normed, whole)
+        numbers = np.arange(whole.width).reshape(n_groups, -1)
+        stops = np.cumsum([out.width // n_groups for out in outs])
+        shares = np.split(numbers, stops[:-1], axis=1)
+        return [_cut(fused, share.ravel(), out) for share, out in zip(shares, outs, strict=True)]
+
+    def _add_to_residual(
+        self, role: Role, layer: str, name: str, norm: str | None, source: Buffer
+    ) -> Iterator[Operation]:
+        out = Buffer("branch", self.spec.width) if norm else self.residual
+        projection = replace(self._project(role, layer + name, source, out), accumulate=not norm)
+        yield Linear(source, (projection,), label=role.replace("_", " "))
+        if norm:
+            normed = self._norm_between(layer + norm, out, self.residual, out.width)
+            yield replace(normed, accumulate=True)
+
+
+def _cut(fused: Projection, rows: NDArray[np.intp], out: Buffer) -> Projection:
+    start, stop = int(rows[0]), int(rows[-1]) + 1
+    is_one_run = stop - start == len(rows)
+    weight = fused.weight.rows(start, stop) if is_one_run else fused.weight.pick_rows(rows)
+    return Projection(weight, out, None if fused.bias is None else fused.bias[rows])
+
+
+def _settle(rope: RopeSpec, context: int) -> Rope:
+    frequencies = np.array(rope.frequencies, np.float32)
+    if rope.stretch and context > rope.stretch.unscaled_length:
+        frequencies = rope.stretch.frequencies(context)
+    return Rope(frequencies, rope.adjacent, rope.magnitude)

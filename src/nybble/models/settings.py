@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from nybble.checkpoints.fields import Fields
 from nybble.models.plan import Activation
-from nybble.models.spec import MAX_HEAD_SIZE, MAX_HEADS
+from nybble.models.spec import MAX_CONTEXT, MAX_HEAD_SIZE, MAX_HEADS, Window
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -21,6 +23,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 NEUTRAL_VALUES: dict[str, object] = {
     "add_cross_attention": False,
     "alibi": False,
+    "apply_residual_connection_post_layernorm": False,
     "attention_chunk_size": None,
     "attention_multiplier": None,
     "attn_logit_softcapping": None,
@@ -59,6 +62,25 @@ def read_activation(fields: Fields, key: str, default: str) -> Activation:
 
 def read_epsilon(fields: Fields, key: str, default: float | None = None) -> float:
     return fields.number(key, default, least=1e-30, most=1)
+
+
+def read_optional(fields: Fields, key: str) -> float | None:
+    """A cap, a clip or a scale, which is off if absent."""
+    return fields.number(key, least=1e-6, most=1e9) if key in fields else None
+
+
+def read_window(
+    config: Fields, n_layers: int, usual_layers: Iterable[int], *, is_on: bool = True
+) -> Window | None:
+    """`usual_layers` are the ones with a window if layer_types does not list them."""
+    length = config.integer("sliding_window", 0, least=0, most=MAX_CONTEXT) * is_on
+    layers = frozenset(usual_layers)
+    if "layer_types" in config:
+        kinds = config.choices("layer_types", n_layers, ("full_attention", "sliding_attention"))
+        layers = frozenset(index for index, kind in enumerate(kinds) if kind != "full_attention")
+        if layers and not length:
+            raise config.invalid("layer_types", "all full_attention, since no window is in use")
+    return Window(length, layers) if length and layers else None
 
 
 def read_kv_heads(fields: Fields, key: str, n_heads: int) -> int:

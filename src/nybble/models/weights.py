@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from nybble.checkpoints import Checkpoint, Tensor
@@ -26,6 +28,25 @@ class Weights:
         if transposed and tensor and not tensor.grouped:  # quantizers store every matrix one way
             return self._take(f"{stem}.weight", (n_in, n_out)).transposed()
         return self._take(f"{stem}.weight", (n_out, n_in))
+
+    def experts(self, stem: str, count: int, n_out: int, n_in: int) -> list[Tensor]:
+        """From a tensor each if `stem` has a "{}" for the number, or else from one stack."""
+        if "{}" in stem:
+            return [self.matrix(stem.format(index), n_out, n_in) for index in range(count)]
+        stack = self._take(f"{stem}.weight", (count, n_out, n_in))
+        rows = replace(stack, shape=(count * n_out, n_in))
+        return [rows.rows(index * n_out, (index + 1) * n_out) for index in range(count)]
+
+    def reciprocals(self, name: str, size: int) -> Vector | None:
+        """Of a vector that may be absent."""
+        if not self._find(name):
+            return None
+        values = self.vector(name, size)
+        if (np.abs(values) < np.finfo(np.float32).tiny).any():
+            raise CheckpointError(
+                f"{self._origin}: tensor {name!r} holds a divisor of 0. Download the model again."
+            )
+        return np.reciprocal(values)
 
     def vector(self, name: str, size: int) -> Vector:
         tensor = self._take(name, (size,))
@@ -57,7 +78,9 @@ class Weights:
         unused = [
             name
             for name, tensor in self._unused.items()
-            if not name.endswith(self._names.ignored) and not _is_zero_bias(tensor)
+            if not name.endswith(self._names.ignored)
+            and not name.startswith(self._names.vision)
+            and not _is_zero_bias(tensor)
         ]
         if unused:
             others = f" (and {len(unused) - 1} more)" if len(unused) > 1 else ""
@@ -68,7 +91,8 @@ class Weights:
 
     def _find(self, name: str) -> Tensor | None:
         bare_name = name.removeprefix(self._names.optional_prefix)
-        return self._unused.get(name) or self._unused.get(bare_name)
+        spellings = [name, *(prefix + bare_name for prefix in ("", *self._names.other_prefixes))]
+        return next(filter(None, map(self._unused.get, spellings)), None)
 
     def _take(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self._find(name)

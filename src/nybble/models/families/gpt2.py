@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from nybble.checkpoints.fields import Fields
-from nybble.models import settings
+from nybble.models import gguf, settings
 from nybble.models.spec import (
     ATTENTION_ROLES,
     MAX_CONTEXT,
@@ -54,8 +56,15 @@ def from_config(config: Fields) -> Spec:
         norm_bias=True,
         activation=settings.read_activation(config, "activation_function", "gelu_new"),
         biases=ATTENTION_ROLES | {"up", "down"},
-        rope=None,
-        scale_attention=config.flag("scale_attn_weights", True),
+        score_scale=None if config.flag("scale_attn_weights", True) else 1.0,
         tied_head=config.flag("tie_word_embeddings", True),
         float_head_input=True,  # a few channels of the last norm's output dwarf the rest
+    )
+
+
+def from_gguf(metadata: Fields, tensors: gguf.Tensors) -> Spec:
+    spec = gguf.read_spec(metadata, tensors, "gpt2", "layer")
+    names = replace(spec.names, positions="position_embd", gate=None)
+    return replace(
+        spec, names=names, max_context=spec.context, activation="gelu_tanh", float_head_input=True
     )
