@@ -118,9 +118,9 @@ def check_options(
 
 def form_intent(checkpoint: Checkpoint, options: LoadOptions) -> Intent:
     spec = describe(checkpoint)
-    plan = build_plan(spec, checkpoint)
-    quant = resolve_quant(options.quant, checkpoint, count_parameters(plan), options.activations)
     context = _choose_context(options.context, spec, checkpoint.name)
+    plan = build_plan(spec, checkpoint, context)
+    quant = resolve_quant(options.quant, checkpoint, count_parameters(plan), options.activations)
     weight_bytes, token_bytes = packed_bytes(plan, quant), kv_bytes_per_token(plan, options.kv)
     cache_bytes = context * token_bytes
     if options.cache_budget is not None:
@@ -232,9 +232,9 @@ def _warn_about_threads(threads: ThreadChoice, n_cpus: int) -> None:
 
 
 def _choose_context(asked: int | None, spec: Spec, name: str) -> int:
-    trained = spec.context
+    trained = spec.longest_context
     if asked is None:
-        return min(trained, MAX_CONTEXT)
+        return min(spec.default_context, MAX_CONTEXT)
     if asked > trained:
         if spec.max_context is not None:
             raise OptionError(
