@@ -85,9 +85,14 @@ def _way_to_the_middle(words: NDArray[np.uint32], bits: int) -> str | None:
 
 def _nearer_the_middle(layer: Layer, words: NDArray[np.uint32]) -> NDArray[np.int16]:
     """For releases that may write either. Weights lie around 0, so nearly all true zero points are
-    2 to 5. The wrong reading moves them by 3 or 4, modulo 8, which leaves few there."""
+    2 to 5. The wrong reading moves the first ten of each 32 by 3 or 4, which leaves few there."""
     readings = [_decode(words, 3, way) for way in ("fields", "triples")]
-    likely = [zeros for zeros in readings if ((zeros >= 2) & (zeros <= 5)).mean() > 0.75]
+    likely = [zeros for zeros in readings if _share_in_the_middle(zeros) > 0.75]
     if len(likely) != 1:
         raise layer.unsupported("3-bit v1 zero points that could be in either of two encodings")
     return likely[0]
+
+
+def _share_in_the_middle(zeros: NDArray[np.int16]) -> float:
+    telling = zeros.reshape(-1, 32)[:, :10]
+    return float(((telling >= 2) & (telling <= 5)).mean())
