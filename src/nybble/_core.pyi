@@ -87,7 +87,7 @@ class Workers:
         scales: NDArray[np.uint8],
         offsets: NDArray[np.uint8],
     ) -> None:
-        """Fill a whole matrix. Scales and offsets are the bytes of [block, row], as it stores them."""
+        """Fill a whole matrix. Scales and offsets are the bytes of [block, row], as stored."""
 
 def time_reading(workers: Workers, memory: NDArray[np.uint8]) -> float:
     """Read `memory` once on all threads. Returns bytes a second."""

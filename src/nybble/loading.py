@@ -32,7 +32,7 @@ from nybble.models.spec import Spec
 from nybble.reporting import say_once
 from nybble.text import Tokenizer, choose_template, tokenizer_from_folder, tokenizer_from_gguf
 
-QUANTS = ("auto", "none", "int8", "int4")
+QUANTS = ("auto", "none", "int8", "int6", "int5", "int4", "int3", "int2", "nf4")
 ACTIVATIONS = ("int8", "float")
 KV_TYPES = ("float16", "int8")
 MAX_THREADS = 1024
@@ -194,7 +194,7 @@ def load(model: str | os.PathLike[str], options: LoadOptions) -> tuple[Model, Se
 def resolve_quant(
     quant: str, checkpoint: Checkpoint, n_parameters: int, activations: str = "int8"
 ) -> str:
-    """What happens to the float matrices: "none", "int8" or "int4". Says nothing."""
+    """What happens to the float matrices: any of QUANTS but "auto". Says nothing."""
     quant = choice("quant", quant, QUANTS)
     if checkpoint.is_quantized:
         if quant not in ("auto", "none"):

@@ -42,7 +42,7 @@ BAD_OPTIONS = {
     **{name: [1] for name in ("json_schema", "grammar", "tools", "thinking", "max_new_tokens")},
 }
 BAD_LOAD_OPTIONS = {
-    "quant": ["int3", "nf4", None, 8, ["int8"]],
+    "quant": ["int7", "fp4", None, 8, ["int8"]],
     "activations": ["int4", None],
     "kv": ["int4", None],
     "threads": [0, -1, 10**6, 1.0, *NEVER_A_NUMBER],

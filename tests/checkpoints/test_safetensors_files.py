@@ -134,7 +134,7 @@ def test_a_hostile_header_is_refused(tmp_path, data, message):
         open_checkpoint(tmp_path)
 
 
-def test_a_quantized_layout_is_refused_by_name(tmp_path):
-    tiny_llama(tmp_path, quantization_config={"quant_method": "awq", "bits": 4})
-    with pytest.raises(UnsupportedError, match=r"quantization_config \('awq'\)"):
+def test_an_unknown_quantized_layout_is_refused_by_name(tmp_path):
+    tiny_llama(tmp_path, quantization_config={"quant_method": "hqq", "bits": 4})
+    with pytest.raises(UnsupportedError, match="the method 'hqq'"):
         open_checkpoint(tmp_path)

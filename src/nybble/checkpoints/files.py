@@ -7,6 +7,7 @@ import mmap
 import os
 import reprlib
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -149,7 +150,7 @@ class MappedFile:
 
         The cost follows the size of the range, so a large file is not dropped as a whole.
         """
-        if hasattr(mmap, "MADV_DONTNEED"):
+        if sys.platform != "win32" and hasattr(mmap, "MADV_DONTNEED"):
             start = max(0, start // _FAULT_REACH_BYTES - 1) * _FAULT_REACH_BYTES
             stop = min(stop + _FAULT_REACH_BYTES, self.n_bytes)
             with suppress(OSError):  # a process that has locked its memory keeps the pages

@@ -51,7 +51,7 @@ class Embed:
 
 @dataclass(frozen=True)
 class Norm:
-    """Normalizes each run of len(weight) values: a whole row, or one head. `out` may be `source`."""
+    """Normalizes each run of len(weight) values: a row, or one head. `out` may be `source`."""
 
     source: Buffer
     out: Buffer
@@ -116,7 +116,7 @@ class Attend:
     scale: float
     window: int | None = None  # a query sees only this many positions, its own included
     soft_cap: float | None = None  # scaled scores become soft_cap * tanh(score / soft_cap)
-    slopes: Vector | None = None  # for each head, adds slope * (key's position - query's) after that
+    slopes: Vector | None = None  # by head; then adds slope * (key's position - query's)
     log_length: int | None = None  # a query at position p, from 1, past L is scaled by ln p / ln L
 
 

@@ -20,7 +20,14 @@ from nybble.measure.bench.case import MAX_BATCH, MAX_ROUNDS, Case, Workload, par
 from nybble.measure.bench.results import Result, Speed
 from nybble.text.files import read_text_file
 
-_QUANTS = {"sym_int4": "int4", "sym_int8": "int8", "fp16": "none", "bf16": "none"}
+_QUANTS = {
+    "sym_int4": "int4",
+    "sym_int5": "int5",
+    "sym_int8": "int8",
+    "nf4": "nf4",
+    "fp16": "none",
+    "bf16": "none",
+}
 _APIS = ("transformer_int4", "optimize_model")  # which differ only in how PyTorch loads a model
 _REQUIRED = ("repo_id", "in_out_pairs")
 _DEFAULTS = {

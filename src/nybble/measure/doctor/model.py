@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from nybble.backends.cpu.weights import choose_layouts
+from nybble.backends.cpu.layouts import choose_storage
 from nybble.loading import Intent, LoadOptions
 from nybble.machine import format_bytes
 from nybble.measure.doctor.host import Finding
@@ -38,7 +38,7 @@ def check_fit(intent: Intent, options: LoadOptions, free: int) -> Iterator[Findi
 
 
 def check_arithmetic(intent: Intent, options: LoadOptions) -> Iterator[Finding]:
-    tensors = choose_layouts(intent.plan, intent.quant)
+    tensors = choose_storage(intent.plan, intent.quant)
     n_floats = sum(t.n_weights for t in tensors if t.is_float and intent.quant == "none")
     if (share := n_floats / sum(tensor.n_weights for tensor in tensors)) > 0.5:
         yield Finding(
