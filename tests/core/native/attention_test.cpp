@@ -1,7 +1,7 @@
 #include "harness.h"
 
 namespace nybble::testing {
-namespace {
+namespace attention_test {
 
 enum Buffer { kQuery, kKey, kValue, kAttended, kLogits };
 
@@ -178,5 +178,5 @@ TEST(malformed_steps_are_refused) {
   }
 }
 
-}  // namespace
+}  // namespace attention_test
 }  // namespace nybble::testing

@@ -1,7 +1,7 @@
 #include "harness.h"
 
 namespace nybble::testing {
-namespace {
+namespace elementwise_test {
 
 constexpr int kWidth = 45;
 
@@ -98,5 +98,5 @@ TEST(every_finite_float16_is_read_exactly) {
   }
 }
 
-}  // namespace
+}  // namespace elementwise_test
 }  // namespace nybble::testing

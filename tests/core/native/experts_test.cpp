@@ -3,7 +3,7 @@
 #include "harness.h"
 
 namespace nybble::testing {
-namespace {
+namespace experts_test {
 
 constexpr int kWidth = 40, kHidden = 36, kExperts = 5, kChosen = 2, kTokens = 45;
 enum Buffer { kSource, kScores, kOut, kLogits };
@@ -71,5 +71,5 @@ TEST(experts_match_double_and_keep_their_bits) {
   for (const int chunk : {1, 7}) CHECK(same_bits(logits(chunk, 3), whole));
 }
 
-}  // namespace
+}  // namespace experts_test
 }  // namespace nybble::testing

@@ -5,7 +5,7 @@
 #include "harness.h"
 
 namespace nybble::testing {
-namespace {
+namespace grouped_test {
 
 constexpr int kOutputs = 136, kInputs = 120, kTokens = 19, kBlockInputs = 64;
 
@@ -82,5 +82,5 @@ TEST(grouped_codes_in_any_order_match_double) {
   check(kernels, Layout::kGrouped4, Packing::kAwq);
 }
 
-}  // namespace
+}  // namespace grouped_test
 }  // namespace nybble::testing

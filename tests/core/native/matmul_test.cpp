@@ -1,7 +1,7 @@
 #include "harness.h"
 
 namespace nybble::testing {
-namespace {
+namespace matmul_test {
 
 constexpr int kOutputs = 37;  // a strip and a part of a panel
 constexpr int kTokens = 19;   // enough for the many-token path of every kernel set
@@ -176,5 +176,5 @@ TEST(searched_scales_beat_plain_rounding) {
   }
 }
 
-}  // namespace
+}  // namespace matmul_test
 }  // namespace nybble::testing

@@ -5,7 +5,7 @@
 #include "sampling/sampler.h"
 
 namespace nybble::testing {
-namespace {
+namespace runtime_test {
 
 TEST(the_pool_runs_every_item_once) {
   Random random(1);
@@ -88,5 +88,5 @@ TEST(log_probabilities_match_double) {
   CHECK(sample(kernels, {}, logits, {}, 0) == -1);
 }
 
-}  // namespace
+}  // namespace runtime_test
 }  // namespace nybble::testing
