@@ -37,7 +37,7 @@ def test_a_file_reads_as_in_the_gguf_package(tmp_path, kind):
     reader = gguf.GGUFReader(path)
     with open_checkpoint(path) as checkpoint:
         assert checkpoint.format == "gguf"
-        assert checkpoint.is_quantized == kind.startswith("Q")
+        assert checkpoint.is_quantized == (kind not in ("F32", "F16", "BF16"))
         assert_same_metadata(checkpoint, reader)
         assert len(checkpoint.tensors) == len(reader.tensors)
         for expected in reader.tensors:
@@ -136,8 +136,10 @@ def test_a_part_of_another_model_is_refused(tmp_path):
 
 
 def test_an_unsupported_type_is_named_with_one_that_works(tmp_path):
-    with pytest.raises(UnsupportedError, match=r"has the type Q5_1.*Q4_K_M"):
-        open_checkpoint(tiny_gguf(tmp_path / "m.gguf", kind="Q5_1"))
+    with pytest.raises(UnsupportedError, match=r"has the type TQ2_0.*Q4_K_M"):
+        open_checkpoint(
+            tiny_gguf(tmp_path / "m.gguf", kind="TQ2_0", hidden_size=256, intermediate_size=256)
+        )
 
 
 def string(data):

@@ -20,7 +20,13 @@ CHATML = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
-GGUF_KINDS = ("F32", "F16", "BF16", "Q8_0", "Q5_0", "Q4_0", "Q4_K", "Q6_K")
+# The types that the gguf package cannot quantize to: where a block's float16 scales are, and sizes
+# for them that centre the weights.
+_SCALES = {
+    **{"Q2_K": (80, [1, 1.5]), "Q4_K": (0, [1, 7.5]), "Q5_K": (0, [1, 15.5])},
+    **{"Q3_K": (108, [1]), "Q6_K": (208, [1]), "IQ4_NL": (0, [1]), "IQ4_XS": (0, [1])},
+}
+GGUF_KINDS = ("F32", "F16", "BF16", "Q8_0", "Q5_0", "Q5_1", "Q4_0", "Q4_1", "MXFP4", *_SCALES)
 
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],
@@ -70,13 +76,13 @@ def tiny_gguf(path, *, kind="Q4_0", seed=0, metadata=None, edit=None, split=0, *
     """A Llama GGUF file whose matrices are `kind`, or `kind(name)` if that is a function.
 
     `config` is as for tiny_llama, and the same seed gives the same model (before rounding), but
-    for K-quants, which are random valid blocks. `metadata` adds or replaces keys, or removes
+    for K-quants and IQ4, which are random blocks. `metadata` adds or replaces keys, or removes
     those set to None. `edit(tensors)` sees GGUF's names. With `split`, each part holds that many
     tensors, and the first part's path is returned.
     """
     import gguf
 
-    if callable(kind) or kind.endswith("_K"):
+    if callable(kind) or kind in _SCALES:
         config = {"hidden_size": 256, "intermediate_size": 512} | config
     config = LLAMA | config
     tensors = {}
@@ -110,8 +116,8 @@ def write_gguf(path, entries, tensors, *, kind="F32", seed=0, split=0):
     for name, values in tensors.items():
         encoding = "F32" if values.ndim == 1 else kind(name) if callable(kind) else kind
         ggml_type = gguf.GGMLQuantizationType[encoding]
-        if encoding in ("Q4_K", "Q6_K"):
-            data = _random_k_blocks(rng, encoding, values.shape, values.std())
+        if encoding in _SCALES:
+            data = _random_blocks(rng, encoding, values.shape, values.std())
         else:
             data = gguf.quantize(values, ggml_type)
         writer.add_tensor(name, data, raw_dtype=ggml_type)
@@ -306,13 +312,18 @@ def gguf_metadata(config):
     }
 
 
-def _random_k_blocks(rng, encoding, shape, deviation):
+def _random_blocks(rng, encoding, shape, deviation):
     """Any codes and sub-scales are valid; the float16 scales are set to give `deviation`."""
-    n_blocks = shape[0] * shape[1] // 256
-    blocks = rng.integers(0, 256, (n_blocks, 144 if encoding == "Q4_K" else 210), dtype="uint8")
-    scale = deviation * rng.uniform(0.5, 1.5, (n_blocks, 1))
-    if encoding == "Q4_K":  # d * (0..63) * (0..15) - dmin * (0..63), centred by dmin = 7.5 d
-        blocks[:, :4] = (scale / 260 * [1, 7.5]).astype("<f2").view("uint8")
-    else:  # d * (-128..127) * (-32..31)
-        blocks[:, 208:] = (scale / 1370).astype("<f2").view("uint8")
+    import gguf
+
+    kind = gguf.GGMLQuantizationType[encoding]
+    n_weights, n_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(0, 256, (shape[0] * shape[1] // n_weights, n_bytes), dtype="uint8")
+    place, factors = _SCALES[encoding]
+    halves = blocks[:, place : place + 2 * len(factors)]
+    scales = rng.uniform(0.5, 1.5, (len(blocks), 1)) * factors
+    halves[:] = scales.astype("<f2").view("uint8")
+    halves[:] = (
+        (scales * deviation / gguf.dequantize(blocks, kind).std()).astype("<f2").view("uint8")
+    )
     return blocks.reshape(shape[0], -1)
