@@ -40,13 +40,14 @@ def output_error(coded):
 def test_searched_scales_beat_those_of_the_gguf_package(kind):
     theirs = GGMLQuantizationType[kind]
     expected = quants.dequantize(quants.quantize(WEIGHTS, theirs), theirs)
-    ours = decode(round_matrix(WEIGHTS, GridName(kind)))
+    ours = decode(round_matrix(WEIGHTS, make_grid(GridName(kind))))
     assert np.square(ours - WEIGHTS).sum() < np.square(expected - WEIGHTS).sum()
 
 
 @every_grid
 def test_each_weight_gets_its_nearest_level_and_the_error_suits_the_bits(name):
-    coded, grid = round_matrix(WEIGHTS, name), make_grid(name)
+    grid = make_grid(name)
+    coded = round_matrix(WEIGHTS, grid)
     scales, offsets = (a.repeat(grid.group_size, axis=1)[..., None] for a in group_lines(coded))
     nearest = np.abs(scales * grid.levels + offsets - WEIGHTS[..., None]).min(axis=2)
     errors = decode(coded) - WEIGHTS
@@ -59,7 +60,8 @@ def test_each_weight_gets_its_nearest_level_and_the_error_suits_the_bits(name):
 @pytest.mark.parametrize("factor", [2e-3, 6e-4, 2e-4])
 def test_a_block_scale_does_not_underflow(kind, factor):
     """A channel's scale may divide a row of small weights by 32."""
-    usual, small = (decode(round_matrix(WEIGHTS * f, GridName(kind))) / f for f in (1, factor))
+    grid = make_grid(GridName(kind))
+    usual, small = (decode(round_matrix(WEIGHTS * f, grid)) / f for f in (1, factor))
     assert (small - WEIGHTS).std() < 1.2 * (usual - WEIGHTS).std()
 
 
@@ -68,12 +70,15 @@ def test_a_block_scale_does_not_underflow(kind, factor):
 def test_a_constant_matrix_is_kept(name, value):
     weights = np.full((3, 256), value, np.float32)
     with np.errstate(all="raise", under="ignore"):
-        np.testing.assert_allclose(decode(round_matrix(weights, name)), value, 0.1, 1e-11)
+        np.testing.assert_allclose(
+            decode(round_matrix(weights, make_grid(name))), value, 0.1, 1e-11
+        )
 
 
 @every_grid
 def test_error_feedback_lowers_the_error_in_the_outputs_on_every_grid(name, workshop):
-    grid, plain = make_grid(name), round_matrix(WEIGHTS, name)
+    grid = make_grid(name)
+    plain = round_matrix(WEIGHTS, grid)
     by_block = Factor(HESSIAN, DIAGONAL, order_by_block(HESSIAN.diagonal(), grid), workshop)
     by_input = Factor(HESSIAN, DIAGONAL, np.argsort(-HESSIAN.diagonal()), workshop)
     within = loss_within_groups(HESSIAN, DIAGONAL, grid.group_size)
@@ -85,7 +90,7 @@ def test_error_feedback_lowers_the_error_in_the_outputs_on_every_grid(name, work
 def test_static_feedback_is_gptq_as_published(workshop):
     """In float64, with the Cholesky factor of the inverse."""
     order = np.argsort(-HESSIAN.diagonal())
-    plain = round_matrix(WEIGHTS, GridName("Q4_0"))
+    plain = round_matrix(WEIGHTS, make_grid(GridName("Q4_0")))
     scales = plain.parameters["scales"].astype(np.float64).repeat(32, axis=1)[:, order]
     damped = (HESSIAN + 0.01 * np.diag(HESSIAN.diagonal())).astype(np.float64)[order][:, order]
     upper = np.linalg.cholesky(np.linalg.inv(damped)).T

@@ -72,23 +72,29 @@ class Quantizer:
 
     def run(self, stage: int, state: State, keep: Keep) -> State:
         """Do one stage, from the state that the one before returned. `keep` gets its results."""
+        if stage == 0:
+            return self._start(keep)
         paths = {
-            name: Forward(self._workshop, self._windows, state.get(name))
+            name: Forward(self._workshop, self._windows, state[name])
             for name in _PATHS[self._method]
         }
         if stage == self.n_stages - 1:
             self._finish(paths, keep)
             return {}
-        if stage == 0:
-            outer = [part for part in self._grids if part.layer is None and part != self._head]
-            self._round_plainly(outer, keep)
-            for path in paths.values():
-                path.run(self._source.operations(-1), None, self._floats)
-        elif paths:
+        if paths:
             self._calibrate(Layer(self._source, stage - 1), paths, keep)
         else:
             self._round_plainly([part for part in self._grids if part.layer == stage - 1], keep)
         return {name: path.buffers["residual"] for name, path in paths.items()}
+
+    def _start(self, keep: Keep) -> State:
+        outer = [part for part in self._grids if part.layer is None and part != self._head]
+        self._round_plainly(outer, keep)
+        if not (names := _PATHS[self._method]):
+            return {}
+        path = Forward(self._workshop, self._windows)
+        path.run(self._source.operations(-1), None, self._floats)
+        return dict.fromkeys(names, path.buffers["residual"])
 
     def _calibrate(self, layer: Layer, paths: dict[str, Forward], keep: Keep) -> None:
         ideals: dict[Part, Site] = {}
@@ -100,17 +106,20 @@ class Quantizer:
                 self._quantize(layer, {}, keep, site)
             return self._floats(site)
 
+        def supply_quantized(site: Site) -> list[Floats]:
+            coded = self._quantize(layer, ideals, keep, site)
+            return [decode(coded[p]) if p in coded else layer.matrix(p) for p in site.parts]
+
         if "float" in paths:
             paths["float"].run(self._source.operations(layer.index), layer.index, observe)
             self._fold(layer, ideals)
             for part, vector in layer.changed_vectors().items():
                 keep(part, vector)
-        quantize = partial(self._quantize, layer, ideals, keep)
         if "quantized" in paths:
-            paths["quantized"].run(list(layer.operations()), layer.index, quantize)
+            paths["quantized"].run(list(layer.operations()), layer.index, supply_quantized)
         else:
             for site in {site.parts: site for site in ideals.values()}.values():
-                quantize(site)
+                self._quantize(layer, ideals, keep, site)
 
     def _fold(self, layer: Layer, ideals: dict[Part, Site]) -> None:
         for channels in find_channels(layer, self._grids.__contains__):
@@ -124,19 +133,15 @@ class Quantizer:
 
     def _quantize(
         self, layer: Layer, ideals: dict[Part, Site], keep: Keep, site: Site
-    ) -> list[Floats]:
-        """Round a site's matrices, and return the values that they then have."""
-        solver, matrices = None, []
-        for part in site.parts:
+    ) -> dict[Part, Coded]:
+        solver, coded = None, {}
+        for part in filter(self._grids.__contains__, site.parts):
             weights = layer.matrix(part)
-            if part in self._grids:
-                ideal = FloatSite(ideals[part], layer.inputs.get(part)) if part in ideals else None
-                solver = solver or self._solver(site, ideal)
-                coded = solver.solve(Matrix(weights.__getitem__, len(weights), self._grids[part]))
-                keep(part, coded)
-                weights = decode(coded)
-            matrices.append(weights)
-        return matrices
+            ideal = FloatSite(ideals[part], layer.inputs.get(part)) if part in ideals else None
+            solver = solver or self._solver(site, ideal)
+            coded[part] = solver.solve(Matrix(weights.__getitem__, len(weights), self._grids[part]))
+            keep(part, coded[part])
+        return coded
 
     def _solver(self, site: Site, ideal: FloatSite | None) -> Solver:
         if self._method == "awq":

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble import _core
-from nybble.quantize.coded import Coded, GridName
+from nybble.quantize.coded import Coded
 from nybble.quantize.grids.kinds import Floats, Grid, group_lines, make_grid, stored
 
 Order = NDArray[np.intp]
@@ -39,9 +39,9 @@ def plain_loss(importance: NDArray[Any]) -> Loss:
     return Loss(np.arange(len(importance)), importance.astype(np.float32))
 
 
-def round_matrix(weights: Floats, grid: GridName) -> Coded:
+def round_matrix(weights: Floats, grid: Grid) -> Coded:
     """With no data: every input counts alike."""
-    return search_groups(weights, make_grid(grid), plain_loss(np.ones(weights.shape[1])))
+    return search_groups(weights, grid, plain_loss(np.ones(weights.shape[1])))
 
 
 def search_groups(weights: Floats, grid: Grid, loss: Loss, effort: int = PLAIN_EFFORT) -> Coded:

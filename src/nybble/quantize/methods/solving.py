@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nybble import _core
 from nybble.quantize.calibrating.forward import Site
 from nybble.quantize.calibrating.workshop import Workshop
 from nybble.quantize.coded import Coded
@@ -55,10 +56,11 @@ class Solver:
         self._workshop = workshop
 
     def solve(self, matrix: Matrix) -> Coded:
-        return self._by_rows(matrix, lambda w: round_matrix(w, matrix.grid.name))
+        return self._by_rows(matrix, lambda w: round_matrix(w, matrix.grid))
 
     def _by_rows(self, matrix: Matrix, round_rows: Callable[[Floats], Coded]) -> Coded:
-        step = 64 * ceil(matrix.n_out / 64 / (2 * ceil(matrix.n_out / (2 * _ROWS))))
+        n_pieces = 2 * ceil(matrix.n_out / (2 * _ROWS))
+        step = _core.ROUNDED_ROWS * ceil(matrix.n_out / _core.ROUNDED_ROWS / n_pieces)
         parts = self._workshop.results(lambda s: round_rows(matrix.rows(s)), matrix.n_out, step)
         return stack_rows(list(parts))
 
