@@ -38,6 +38,8 @@ def test_flags_imply_the_rest(flags, chosen):
         ({"calibration": "text", "seed": 0}, "nothing is random"),
         ({"format": "gguf", "quant": "int4"}, "does not fit the gguf format"),
         ({"format": "awq", "quant": "Q4_0"}, "does not fit the awq format"),
+        ({"format": "awq", "quant": "int8"}, r"awq takes int4\.$"),
+        ({"group": 48}, "--group must be one of 128, 64, 32"),
         ({"method": "fast"}, "--method must be"),
         ({"windows": 0}, "--windows must be"),
         ({"seed": -1}, "--seed must be"),
@@ -45,6 +47,8 @@ def test_flags_imply_the_rest(flags, chosen):
         ({"output": "out.gguf", "format": "awq"}, "is a folder"),
         ({"output": "out/"}, "is one file"),
         ({"output": "no/such/out"}, "There is no folder"),
+        ({"output": "x" * 5000 + "/out"}, "There is no folder"),
+        ({"output": "out.safetensors"}, "lone safetensors file"),
         ({"output": ""}, "-o needs"),
     ],
 )

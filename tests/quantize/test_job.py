@@ -124,6 +124,11 @@ def test_resuming_repeats_no_finished_work(job, interrupt, monkeypatch, notices)
     assert "nybble: resuming, with 2 of 4 stages done." in notices()
 
 
+def test_the_format_is_named_before_the_slow_work(interrupt, output, notices):
+    interrupt(method="awq")
+    assert f"nybble: making {output}: GGUF Q4_K_M, method awq." in notices()
+
+
 def test_other_work_is_never_mixed_in(job, interrupt, output, tmp_path):
     def nudge(tensors):
         tensors["model.layers.0.mlp.up_proj.weight"][5, 5] += 1

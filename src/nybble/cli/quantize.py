@@ -19,7 +19,7 @@ from nybble.cli.progress import lasting_progress
     "--quant",
     metavar="Q",
     help="For GGUF: Q8_0, Q6_K, Q5_K_M, Q4_K_M (the default), Q4_0, IQ4_NL or Q3_K_M. "
-    "For folders: int2, int3, int4 (the default) or int8.",
+    "For gptq: int2, int3, int4 (the default) or int8. For awq: int4.",
 )
 @click.option("--group", type=int, metavar="N", help="Inputs that share a scale, in a folder.")
 @click.option("--calibration", metavar="FILE", help="Text or JSONL. Without it, the model writes.")

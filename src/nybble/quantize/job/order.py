@@ -12,13 +12,15 @@ from nybble.errors import OptionError
 from nybble.measure.load_options import options_of_llm
 from nybble.quantize.outputs.awq import AwqOutput
 from nybble.quantize.outputs.base import Output
+from nybble.quantize.outputs.folder import GROUP_SIZES
 from nybble.quantize.outputs.gguf import QUANTS, GgufOutput
 from nybble.quantize.outputs.gptq import GptqOutput
 from nybble.quantize.quantizer import METHODS
 from nybble.quantize.source import Source
 
 FORMATS = ("awq", "gptq", "gguf")
-_BITS = {"int2": 2, "int3": 3, "int4": 4, "int8": 8}
+_BITS = {f"int{bits}": bits for bits in GptqOutput.bit_widths}
+_QUANTS = {"gguf": QUANTS, "gptq": _BITS, "awq": [f"int{bits}" for bits in AwqOutput.bit_widths]}
 _DEFAULT_WINDOWS = 32
 _MAX_WINDOWS = 4096
 
@@ -68,6 +70,10 @@ def read_order(
         format = _implied_format(method, quant, group)
     format = choice("--format", format, FORMATS)
     _refuse_unused(method, format, group, calibration, windows, seed)
+    if group is not None and group not in GROUP_SIZES:
+        raise OptionError(
+            f"--group must be one of {', '.join(map(str, GROUP_SIZES))}, not {group}."
+        )
     if windows is None:
         windows = _DEFAULT_WINDOWS
     load_options = options_of_llm(threads=threads)
@@ -77,7 +83,7 @@ def read_order(
         method=method,
         format=format,
         quant=_choose_quant(quant, format),
-        group=None if group is None else whole_number("--group", group, 1, None),
+        group=group,
         calibration=None if calibration is None else Path(os.path.expanduser(calibration)),
         n_windows=0 if method == "rtn" else whole_number("--windows", windows, 1, _MAX_WINDOWS),
         seed=whole_number("--seed", seed or 0, 0, 2**64 - 1),
@@ -94,13 +100,11 @@ def _implied_format(method: str, quant: str | None, group: int | None) -> str:
 def _choose_quant(quant: str | None, format: str) -> str:
     if quant is None:
         return "Q4_K_M" if format == "gguf" else "int4"
-    for name in QUANTS if format == "gguf" else _BITS:
+    for name in _QUANTS[format]:
         if name.lower() == quant.lower():
             return name
-    raise OptionError(
-        f"--quant {show(quant)} does not fit the {format} format. GGUF files take "
-        f"{', '.join(QUANTS)}; awq and gptq folders take {', '.join(_BITS)}."
-    )
+    offers = "; ".join(f"{name} takes {', '.join(quants)}" for name, quants in _QUANTS.items())
+    raise OptionError(f"--quant {show(quant)} does not fit the {format} format: {offers}.")
 
 
 def _refuse_unused(
@@ -141,6 +145,11 @@ def _output_path(text: str, format: str) -> Path:
             f"A GGUF model is one file, but {text} names a folder. Give a file's name, or add "
             "--format awq or gptq."
         )
-    if not path.parent.is_dir():
+    if path.suffix.lower() == ".safetensors":
+        raise OptionError(
+            f"No format is a lone safetensors file, as {path} is named. Name a .gguf file, or a "
+            "folder with --format awq or gptq."
+        )
+    if not os.path.isdir(path.parent):
         raise OptionError(f"There is no folder {path.parent}. Create it, or change the output.")
     return path

@@ -56,6 +56,7 @@ def _run(order: Order, source: Source, work: WorkFolder) -> Report:
         elif not _is_ours(order.output, work):
             raise _taken(order.output)
         work.bind(_terms(order, source, windows))
+        say_once(f"making {order.output}: {output.description}, method {order.method}.")
         if windows is None:
             windows = _own_windows(order, source, encoder, work)
         if not is_written:
