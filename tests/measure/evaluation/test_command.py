@@ -53,12 +53,17 @@ def test_load_flags_reach_the_model_and_not_the_reference(model, text, tmp_path)
 def test_a_float_model_is_measured_as_stored_unless_auto_is_asked_for(model, text):
     arguments = [model, "-f", text, "--reference", model, "-c", 32, "--json"]
     report = json.loads(run(*arguments))
-    assert report["model"]["quant"] == "none"
+    assert (report["model"]["quant"], report["model"]["activations"]) == ("none", "float")
     assert report["mean_kl"] == pytest.approx(0, abs=1e-9)
     report = json.loads(run(*arguments, "--quant", "auto"))
     assert (report["model"]["quant"], report["reference"]["quant"]) == ("int8", "none")
     assert report["reference"]["bits_per_weight"] == pytest.approx(32, rel=0.05)
     assert 0 < report["mean_kl"] < 0.01
+
+
+def test_stored_low_bit_weights_take_int8_activations(text, tmp_path):
+    model = tiny_gguf(tmp_path / "m.gguf", kind="Q8_0")
+    assert "int8 activations" in run(model, "--text", text, "-c", 32, "--chunks", 1)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a named pipe")

@@ -68,10 +68,11 @@ class _Side:
         with open_checkpoint(model, check_config=describe_config) as checkpoint:
             intent, self.tokenizer = form_intent(checkpoint, options), read_tokenizer(checkpoint)
             self.name, self.n_vocab = checkpoint.name, intent.spec.n_vocab
+            is_float = intent.quant == "none" and not checkpoint.is_quantized
         self.facts = {
             "name": self.name,
             "quant": intent.quant,
-            "activations": options.activations,
+            "activations": "float" if is_float else options.activations,
             "kv": options.kv,
             "bits_per_weight": 8 * intent.weight_bytes / count_parameters(intent.plan),
         }
