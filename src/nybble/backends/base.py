@@ -21,6 +21,7 @@ class Backend(Protocol):
     page_tokens: int  # positions in a KV page
     page_bytes: int
     max_step_tokens: int  # the most tokens that the chunks of one step may add up to
+    is_sparse: bool  # whether a prompt's positions are computed differently from later ones
 
     def allocate_page(self) -> int:
         """A page for any sequence, with undefined contents. Raises ResourceError."""
@@ -30,10 +31,15 @@ class Backend(Protocol):
     def copy_page(self, source: int, target: int) -> None: ...
 
     def step(
-        self, chunks: Sequence[Chunk], logits: NDArray[np.float32], should_stop: Callable[[], bool]
+        self,
+        chunks: Sequence[Chunk],
+        logits: NDArray[np.float32],
+        should_stop: Callable[[], bool],
+        n_prompts: Sequence[int] = (),
     ) -> bool:
         """Write the chunks' K and V to their pages, and fill `logits` in the chunks' order.
 
+        `n_prompts` has each chunk's first sparse position. Without it, all positions are dense.
         `logits` is C-contiguous, [at least the sum of n_logits, n_vocab]. The GIL is released.
         About every 50 ms the step checks for signals and calls `should_stop`. It returns False
         once that is true, and raises what a signal handler or the callback raises. The positions

@@ -83,17 +83,33 @@ class Projection:
     soft_cap: float | None = None
     factors: Vector | None = None  # one for each output
     role: str = ""  # which of its layer's matrices `weight` is; back ends do not care
+    rectified: bool = False  # with a gate: ReLU applies to the weight's result first
+    transposed: bool = False  # `weight` is [n_in, n_out], and the source is never rounded
+
+
+@dataclass(frozen=True)
+class Gating:
+    """An output whose score is below the threshold is zero, and its weights need not be read."""
+
+    scores: Buffer
+    threshold: float
 
 
 @dataclass(frozen=True)
 class Linear:
-    """Projections of one source, run as one job."""
+    """Projections of one source, run as one job.
+
+    In a row that follows its sequence's prompt, the `sparsity` share of the inputs count as zero:
+    those whose size, times the size of their weights, is least.
+    """
 
     source: Buffer
     projections: tuple[Projection, ...]
     float_input: bool = False  # never round the source to int8
     label: str = "linear"  # for profiles
     keep_floats: bool = False  # never quantize its matrices on load
+    sparsity: float = 0.0
+    gating: Gating | None = None  # of its only projection, which does not accumulate
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from nybble.backends.cpu.program import label_operation, translate
 from nybble.backends.cpu.weights import pack_weights
 from nybble.errors import ClosedError, ResourceError, UnsupportedError
 from nybble.machine import format_bytes, run_on
-from nybble.models.plan import Attend, KVSlot, Plan, StoreKV
+from nybble.models.plan import Attend, KVSlot, Linear, Plan, StoreKV
 
 
 def _slots(plan: Plan) -> set[KVSlot]:
@@ -69,6 +69,7 @@ class CpuBackend:
         self.isa = choose_isa()
         self.threads = threads
         self.n_vocab = plan.logits.width
+        self.is_sparse = any(isinstance(op, Linear) and op.sparsity for op in plan.operations)
         self.page_bytes = kv_bytes_per_token(plan, kv) * self.page_tokens
         storages = storages or choose_storage(plan, quant)
         self.weight_bytes = packed_bytes(storages)
