@@ -15,6 +15,7 @@ from nybble.checkpoints.generation import generation_from_gguf, generation_from_
 from nybble.checkpoints.gguf import read_gguf
 from nybble.checkpoints.hub import ConfigCheck
 from nybble.checkpoints.locate import locate
+from nybble.checkpoints.powerinfer import is_powerinfer
 from nybble.checkpoints.quantized import choose_reader, join_layers
 from nybble.checkpoints.shards import are_archives, read_shards
 from nybble.checkpoints.stores.ollama import apply_layers
@@ -32,6 +33,7 @@ class Checkpoint:
     is_quantized: bool
     end_tokens: frozenset[int]
     sampling_defaults: dict[str, Any]  # under nybble's option names; only what the model states
+    is_powerinfer: bool = False  # PowerInfer's kind of GGUF
 
     def close(self) -> None:
         """Let go of the tensors. A file is unmapped once no Tensor from it is held elsewhere."""
@@ -75,6 +77,7 @@ def open_checkpoint(
         is_quantized=any(map(_is_quantized, tensors.values())),
         end_tokens=generation.end_tokens,
         sampling_defaults=generation.sampling_defaults,
+        is_powerinfer=not shards and is_powerinfer(path),
     )
 
 

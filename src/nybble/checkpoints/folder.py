@@ -8,9 +8,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from nybble.checkpoints import gguf, safetensors, shards, vision
+from nybble.checkpoints import gguf, powerinfer, safetensors, shards, vision
 from nybble.checkpoints.files import GGML_ADVICE, peek, read_json
-from nybble.checkpoints.gguf_header import MAGIC
+from nybble.checkpoints.gguf_header import MAGICS
 from nybble.errors import CheckpointError, UnsupportedError
 
 CONFIG = "config.json"
@@ -67,13 +67,14 @@ def find_gguf_models(folder: Path, names: Collection[str]) -> list[str]:
             name
             for name in names
             if (name.endswith(gguf.SUFFIX) or is_gguf(folder / name))
+            and not name.endswith(powerinfer.SPLIT_SUFFIX)
             and not vision.is_projector(folder / name)
         ]
     )
 
 
 def is_gguf(path: Path) -> bool:
-    return peek(path, len(MAGIC)) == MAGIC
+    return peek(path, 4) in MAGICS
 
 
 def gguf_models(names: Collection[str]) -> list[str]:

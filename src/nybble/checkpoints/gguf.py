@@ -8,6 +8,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+from nybble.checkpoints import powerinfer
 from nybble.checkpoints.files import MappedFile, damaged, quote
 from nybble.checkpoints.gguf_header import TensorEntry, read_header
 from nybble.checkpoints.tensor import BLOCKS, Tensor
@@ -26,6 +27,9 @@ TYPE_NAMES = {
     34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0",
 }
 # fmt: on
+_POWERINFER_TYPE_NAMES = {
+    type_id: name for type_id, name in TYPE_NAMES.items() if type_id < powerinfer.FIRST_OWN_TYPE
+} | powerinfer.OWN_TYPE_NAMES
 _PART_NAME = re.compile(r"(.*)-[0-9]{5}-of-((?!00000)[0-9]{5})\.gguf")
 
 
@@ -93,6 +97,10 @@ def _split_key(path: Path, metadata: dict[str, Any], key: str) -> int:
 def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     file = MappedFile(path)
     header = read_header(file)
+    metadata, type_names = header.metadata, TYPE_NAMES
+    if file.data[:4] == powerinfer.MAGIC:
+        powerinfer.refuse_split(path, metadata)
+        metadata, type_names = powerinfer.with_later_keys(metadata), _POWERINFER_TYPE_NAMES
     entries = sorted(header.tensors, key=lambda entry: entry.offset)
     end, gaps = header.data_start, []
     for entry in entries:
@@ -100,7 +108,7 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             raise damaged(path, f"tensor {quote(entry.name)} overlaps the one before it")
         if entry.offset - end >= header.alignment:
             gaps.append(entry.name)
-        end = entry.offset + _count_bytes(path, entry)
+        end = entry.offset + _count_bytes(path, entry, type_names)
     if entries:
         file.require(end, "its tensors")
     # Spare bytes are the only sign of a type that damage has turned into a smaller one.
@@ -117,17 +125,18 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     for name, shape, type_id, offset in entries:
         if name in tensors:
             raise damaged(path, f"tensor {quote(name)} appears twice")
-        encoding = TYPE_NAMES[type_id]
+        encoding = type_names[type_id]
         tensors[name] = file.tensor(name, encoding, BLOCKS[encoding], shape, offset)
-    return header.metadata, tensors
+    return metadata, tensors
 
 
-def _count_bytes(path: Path, entry: TensorEntry) -> int:
-    encoding = TYPE_NAMES.get(entry.type_id, f"number {entry.type_id}")
+def _count_bytes(path: Path, entry: TensorEntry, type_names: dict[int, str]) -> int:
+    encoding = type_names.get(entry.type_id, f"number {entry.type_id}")
     if encoding not in BLOCKS:
+        usual = "Q4_K_M or Q8_0" if type_names is TYPE_NAMES else "F16 or Q4_0"
         raise UnsupportedError(
             f"{path}: tensor {quote(entry.name)} has the type {encoding}, and nybble reads only "
-            f"{', '.join(BLOCKS)}. Use the model's Q4_K_M or Q8_0 file."
+            f"{', '.join(BLOCKS)}. Use the model's {usual} file."
         )
     block, n_weights = BLOCKS[encoding], prod(entry.shape)
     if not entry.shape or not 0 < n_weights <= MAX_WEIGHTS or entry.shape[-1] % block.n_weights:

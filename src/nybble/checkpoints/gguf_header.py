@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nybble.checkpoints import powerinfer
 from nybble.checkpoints.files import MappedFile, damaged, identify, quote
 from nybble.errors import CheckpointError, UnsupportedError
 
-MAGIC = b"GGUF"
+MAGICS = (b"GGUF", powerinfer.MAGIC)
 MAX_HEADER_BYTES = 128 << 20
 MAX_ENTRIES = 1 << 16  # of keys, and of tensors
 MAX_STRINGS = 1 << 21  # in all arrays together; Llama 3 has 408,403 tokens and merges
@@ -45,13 +46,13 @@ class Header(NamedTuple):
 
 
 def read_header(file: MappedFile) -> Header:
-    if not MAGIC.startswith(file.data[:4]):
+    if not any(magic.startswith(file.data[:4]) for magic in MAGICS):
         raise identify(file.path) or CheckpointError(
             f"{file.path} is not a GGUF file: it starts with {file.data[:4]!r}. Give a GGUF file, "
             "or the folder that holds a model's config.json and safetensors files."
         )
     cursor = _Cursor(file)
-    cursor.skip(len(MAGIC))
+    cursor.skip(4)
     version = cursor.number(_U32)
     if version not in (2, 3):
         found = "big-endian GGUF" if version in (2 << 24, 3 << 24) else f"GGUF version {version}"

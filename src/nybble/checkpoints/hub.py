@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from nybble.checkpoints import folder, gguf, quantized, shards
+from nybble.checkpoints import folder, gguf, powerinfer, quantized, shards
 from nybble.checkpoints.fields import Fields
 from nybble.errors import CheckpointError, UnsupportedError
 
@@ -87,6 +87,9 @@ def download(name: HubName, check_config: ConfigCheck | None) -> Path:
         models = _tagged(files, name.tag)
         if len(models) != 1:
             raise _choose_a_tag(name, models or _gguf_models(files))
+        if gguf.model_name(models[0]).endswith(powerinfer.NAME_ENDING):
+            for file in filter(powerinfer.COUNTS_FILE.fullmatch, files):
+                repository.fetch(file)
         paths = [repository.fetch(part) for part in gguf.part_names(models[0])]
         return paths[0]
 
@@ -125,7 +128,7 @@ def download(name: HubName, check_config: ConfigCheck | None) -> Path:
 
 def short_tag(file: str) -> str:
     """The last word of a GGUF file's name, which is usually its type."""
-    return re.split(r"[-./]", gguf.model_name(file))[-1]
+    return re.split(r"[-./]", gguf.model_name(file).removesuffix(powerinfer.NAME_ENDING))[-1]
 
 
 def _tokenizer_files(files: Collection[str]) -> list[str]:
@@ -146,7 +149,7 @@ def _tagged(files: Collection[str], tag: str) -> list[str]:
     """The models that `tag` names: in whole, or else by the last words of their names."""
     names = {model: gguf.model_name(model).lower() for model in _gguf_models(files)}
     tag = gguf.model_name(tag).lower()
-    ending = re.compile(rf".*[-._/]{re.escape(tag)}")
+    ending = re.compile(rf".*[-._/]{re.escape(tag)}({re.escape(powerinfer.NAME_ENDING)})?")
     whole = [model for model, name in names.items() if name == tag]
     return whole or [model for model, name in names.items() if ending.fullmatch(name)]
 

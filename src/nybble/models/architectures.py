@@ -19,6 +19,7 @@ from nybble.models.families import (
     mpt,
     opt,
     phi3,
+    powerinfer,
     qwen,
     qwen2,
     qwen3,
@@ -112,9 +113,13 @@ def _describe_gguf(checkpoint: Checkpoint) -> Spec:
     origin = str(checkpoint.path)
     general = Fields(checkpoint.config, origin, "general.")
     general.choice("type", ("model",), "model")
-    architecture = general.choice("architecture", FROM_GGUF)
+    families = powerinfer.FROM_GGUF if checkpoint.is_powerinfer else FROM_GGUF
+    architecture = general.choice("architecture", families)
     metadata = Fields(with_usual_keys(checkpoint.config), origin, f"{architecture}.")
-    spec = FROM_GGUF[architecture](metadata, checkpoint.tensors)
+    spec = families[architecture](metadata, checkpoint.tensors)
+    if checkpoint.is_powerinfer:
+        settings = Fields(checkpoint.config, origin, "powerinfer.")
+        spec = powerinfer.with_predictors(spec, settings, checkpoint.tensors)
     metadata.expect(_GGUF_NEUTRAL_VALUES)
     # Unlike in config.json, every key under the architecture's name describes the arithmetic.
     metadata.refuse_unread(_GGUF_HARMLESS_KEYS)

@@ -16,6 +16,7 @@ from nybble.models.plan import (
     Embed,
     Expert,
     Experts,
+    Gating,
     KeepWanted,
     KVSlot,
     Linear,
@@ -31,15 +32,18 @@ from nybble.models.spec import Mixture, Role, RopeSpec, Spec
 from nybble.models.weights import Weights
 
 
-def build_plan(spec: Spec, checkpoint: Checkpoint, context: int | None = None) -> Plan:
+def build_plan(
+    spec: Spec, checkpoint: Checkpoint, context: int | None = None, *, predictors: bool = True
+) -> Plan:
     """Vectors are copied; matrices stay views of the checkpoint's files.
 
     `context` settles a RoPE scaling that depends on the length; the default needs no scaling.
+    Without `predictors`, any that the model has are left out, and every neuron is computed.
     Raises CheckpointError for a tensor that is missing or of the wrong shape, and
     UnsupportedError for one that is left over or of a type that no kernel reads.
     """
     weights = Weights(checkpoint, spec.names)
-    builder = _Builder(spec, weights, context or spec.default_context)
+    builder = _Builder(spec, weights, context or spec.default_context, predictors)
     operations, starts = list(builder.before_layers()), []
     for index in range(spec.n_layers):
         starts.append(len(operations))
@@ -71,7 +75,7 @@ def count_parameters(plan: Plan) -> int:
 
 
 class _Builder:
-    def __init__(self, spec: Spec, weights: Weights, context: int) -> None:
+    def __init__(self, spec: Spec, weights: Weights, context: int, predictors: bool) -> None:
         self.spec, self.names, self.weights = spec, spec.names, weights
         self.residual = Buffer("residual", spec.width)
         self.normed = self.residual if spec.wiring == "post" else Buffer("normed", spec.width)
@@ -80,6 +84,9 @@ class _Builder:
         self.value = Buffer("value", spec.n_kv_heads * spec.head_size)
         self.attended = Buffer("attended", spec.n_heads * spec.head_size)
         self.hidden = Buffer("hidden", spec.ffn_width)
+        self.gating = None
+        if predictors and spec.has_predictors:
+            self.gating = Gating(Buffer("predicted", spec.ffn_width), spec.predictor_threshold)
         self.logits = Buffer("logits", spec.n_vocab)
         self.rope = self.window_rope = _settle(spec.rope, context) if spec.rope else None
         if spec.window and spec.window.rope:
@@ -124,10 +131,11 @@ class _Builder:
             ffn = self._experts(layer, spec.mixture)
         else:
             ffn = self._ffn(layer)
+        predictor = self._predictor(layer)  # reads the stream that the FFN's norm reads
         if spec.wiring == "pre":
-            yield from (*attention_norm, *attention, *attention_out, *ffn_norm, *ffn)
+            yield from (*attention_norm, *attention, *attention_out, *predictor, *ffn_norm, *ffn)
         elif spec.wiring == "parallel":
-            yield from (*attention_norm, *attention, *ffn_norm, *attention_out, *ffn)
+            yield from (*attention_norm, *attention, *predictor, *ffn_norm, *attention_out, *ffn)
         else:
             yield from (*attention, *attention_out, *attention_norm, *ffn, *ffn_norm)
 
@@ -184,8 +192,21 @@ class _Builder:
         if names.activation_scales:
             factors = self.weights.reciprocals(layer + names.activation_scales, self.hidden.width)
             up = replace(up, factors=factors)
-        yield Linear(self.normed, (replace(up, activation=self.spec.activation),), label="gate/up")
+        up = replace(up, activation=self.spec.activation, rectified=self.spec.rectified_up)
+        yield Linear(self.normed, (up,), label="gate/up", gating=self.gating)
         yield from self._add_to_residual("down", layer, names.down, names.ffn_out_norm, self.hidden)
+
+    def _predictor(self, layer: str) -> Iterator[Operation]:
+        stems = [layer + name for name in self.names.predictor or ()]
+        if self.gating is None:
+            self.weights.leave_out(stems)
+            return
+        first, second = self.weights.predictor(stems, self.hidden.width, self.residual.width)
+        inner = Buffer("predictor", first.shape[0])
+        narrow = Projection(first, inner, activation="relu", role="predictor_in")
+        yield Linear(self.residual, (narrow,), label="predictor")
+        scores = Projection(second, self.gating.scores, role="predictor_out")
+        yield Linear(inner, (scores,), label="predictor")
 
     def _experts(self, layer: str, mixture: Mixture) -> Iterator[Operation]:
         count, width = mixture.n_experts, self.spec.width
@@ -226,11 +247,11 @@ class _Builder:
         return Linear(source, (Projection(weight, out, role=role),), label="resize")
 
     def _project(self, role: Role, stem: str, source: Buffer, out: Buffer) -> Projection:
-        weight = self.weights.matrix(
-            stem, out.width, source.width, transposed=self.names.transposed
-        )
+        by_input = role == "down" and self.names.down_by_neuron
+        shape = (source.width, out.width) if by_input else (out.width, source.width)
+        weight = self.weights.matrix(stem, *shape, transposed=self.names.transposed)
         bias = self.weights.vector(f"{stem}.bias", out.width) if role in self.spec.biases else None
-        return Projection(weight, out, bias, role=role)
+        return Projection(weight, out, bias, role=role, transposed=by_input)
 
     def _project_fused(
         self, stem: str, outs: dict[Role, Buffer], n_groups: int = 1

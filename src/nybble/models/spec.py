@@ -44,6 +44,7 @@ class TensorNames:
     down: str
     ffn_out_norm: str | None = None
     activation_scales: str | None = None  # a whole name: AWQ's divisors, which may be absent
+    predictor: tuple[str, str] | None = None  # neurons' scores are second(relu(first(residual)))
     router: str = ""
     # Gate, up and down. "{}" stands for the expert's number; without it, the experts are stacked.
     experts: tuple[str, str, str] = ("", "", "")
@@ -51,6 +52,7 @@ class TensorNames:
     optional_prefix: str = ""  # files differ in whether names start with it
     other_prefixes: tuple[str, ...] = ()  # or they have one of these in its place
     transposed: bool = False  # a layer's matrices are stored [n_in, n_out]
+    down_by_neuron: bool = False  # `down` alone is stored so, and is run as it lies
     qkv_by_group: bool = False  # one matrix holds each KV head's queries, key and value in turn
     first_position_row: int = 0
     norm_offset: float = 0.0  # added to the stored weights of every norm
@@ -115,6 +117,8 @@ class Spec:
     norm_epsilon: float
     norm_bias: bool = False
     activation: Activation = "silu"
+    rectified_up: bool = False  # ReLU applies to up's result as well as to the gate's
+    predictor_threshold: float = 0.0  # a neuron that scores less counts as silent
     biases: frozenset[Role] = frozenset()
     embedding_factor: float = 1.0
     rope: RopeSpec | None = None
@@ -128,6 +132,10 @@ class Spec:
     logit_cap: float | None = None
     tied_head: bool = False
     float_head_input: bool = False  # rounding the head's input to int8 costs too much accuracy
+
+    @property
+    def has_predictors(self) -> bool:
+        return self.names.predictor is not None
 
     @property
     def default_context(self) -> int:

@@ -11,7 +11,7 @@ from nybble.checkpoints.files import quote
 from nybble.checkpoints.tensor import BLOCKS
 from nybble.errors import CheckpointError, UnsupportedError
 from nybble.models.plan import Vector
-from nybble.models.spec import TensorNames
+from nybble.models.spec import MAX_WIDTH, TensorNames
 from nybble.reporting import say_once
 
 _COMPARE_BYTES = 8 << 20  # at a time, so that comparing takes little memory
@@ -36,6 +36,28 @@ class Weights:
         stack = self._take(f"{stem}.weight", (count, n_out, n_in))
         rows = replace(stack, shape=(count * n_out, n_in))
         return [rows.rows(index * n_out, (index + 1) * n_out) for index in range(count)]
+
+    def predictor(self, stems: list[str], n_out: int, n_in: int) -> tuple[Tensor, Tensor]:
+        """[rank, n_in] and [n_out, rank]. No setting states the rank, which differs by layer."""
+        fix = "Download the model again, or set sparsity to 0 to run without predictors."
+        names = [f"{stem}.weight" for stem in stems]
+        shapes = []
+        for name in names:
+            if (tensor := self._find(name)) is None:
+                raise CheckpointError(f"{self._origin} lacks the predictor tensor {name!r}. {fix}")
+            shapes.append(tensor.shape)
+        rank = shapes[0][0]
+        if shapes != [(rank, n_in), (n_out, rank)] or rank > MAX_WIDTH:
+            raise CheckpointError(
+                f"{self._origin}: the predictor tensors {names[0]!r} and {names[1]!r} have the "
+                f"shapes {list(shapes[0])} and {list(shapes[1])}, but must be [r, {n_in}] and "
+                f"[{n_out}, r], with r up to {MAX_WIDTH:,}. {fix}"
+            )
+        return self._take(names[0], shapes[0]), self._take(names[1], shapes[1])
+
+    def leave_out(self, stems: list[str]) -> None:
+        for stem in stems:
+            self._unused.pop(f"{stem}.weight", None)
 
     def reciprocals(self, name: str, size: int) -> Vector | None:
         """Of a vector that may be absent."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nybble.checkpoints.archives.containers import read_legacy, read_zip, storage_bytes
+from nybble.checkpoints.archives.containers import Contents, read_legacy, read_zip, storage_bytes
 from nybble.checkpoints.archives.pickles import MAX_COUNT, View
 from nybble.checkpoints.files import ZIP_MAGIC, MappedFile, damaged, identify, is_archive, quote
 from nybble.checkpoints.safetensors import ELEMENT_BYTES
@@ -24,12 +24,9 @@ _WRAPPERS = ("state_dict", "model_state_dict", "model", "module")  # of training
 
 
 def read_archive(file: MappedFile) -> dict[str, Tensor]:
-    if not is_archive(file.path):
-        raise identify(file.path) or CheckpointError(
-            f"{file.path} is not a torch archive: its {file.n_bytes:,} bytes start with "
-            f"{file.data[:4]!r}. Download it again, or use the model's safetensors version."
-        )
-    saved, starts = read_zip(file) if file.data[:4] == ZIP_MAGIC else read_legacy(file)
+    saved, starts = _read_contents(
+        file, "Download it again, or use the model's safetensors version."
+    )
     tensors = {
         name: _map(file, name, view, starts[view.storage.key])
         for name, view in _state_dict(saved, file.path).items()
@@ -42,6 +39,23 @@ def read_archive(file: MappedFile) -> dict[str, Tensor]:
             "Use the model's safetensors version."
         )
     return tensors
+
+
+def read_lone_tensor(file: MappedFile) -> Tensor:
+    """What torch.save(tensor) wrote."""
+    saved, starts = _read_contents(file, "Download it again.")
+    if type(saved) is not View:
+        raise damaged(file.path, "it holds something other than one tensor")
+    return _map(file, file.path.stem, saved, starts[saved.storage.key])
+
+
+def _read_contents(file: MappedFile, advice: str) -> Contents:
+    if not is_archive(file.path):
+        raise identify(file.path) or CheckpointError(
+            f"{file.path} is not a torch archive: its {file.n_bytes:,} bytes start with "
+            f"{file.data[:4]!r}. {advice}"
+        )
+    return read_zip(file) if file.data[:4] == ZIP_MAGIC else read_legacy(file)
 
 
 def _state_dict(saved: Any, path: Path) -> dict[str, View]:

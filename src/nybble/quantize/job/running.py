@@ -11,7 +11,7 @@ import numpy as np
 
 from nybble.checkpoints import open_checkpoint
 from nybble.checkpoints.fingerprint import fingerprint, full_fingerprint
-from nybble.errors import InputError, NybbleError, OptionError
+from nybble.errors import InputError, NybbleError, OptionError, UnsupportedError
 from nybble.machine.files import flush, give_name
 from nybble.models import describe_config
 from nybble.quantize.job.encoder import N_HELD_OUT, Encoder, Windows
@@ -34,6 +34,11 @@ def run_job(order: Order) -> Report:
     if order.calibration and not os.path.exists(order.calibration):  # before any download
         raise InputError(f"There is no file {order.calibration}. Check the path of --calibration.")
     with open_checkpoint(order.model, check_config=describe_config) as checkpoint:
+        if checkpoint.is_powerinfer:
+            raise UnsupportedError(
+                f"{checkpoint.name} is a PowerInfer model, and no output format has a place for "
+                "its predictors. Use its Q4_0 file, or make one with PowerInfer's quantize program."
+            )
         if checkpoint.is_quantized:
             raise OptionError(
                 f"{checkpoint.name} is already quantized, and quantizing it again would lose "
