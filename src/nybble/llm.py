@@ -44,6 +44,8 @@ _LOAD_OPTIONS = (
     "context",
     "cache_budget",
     "chat_template",
+    "speculate",
+    "sparsity",
 )
 _SHORT_TEXT = 8192  # characters: few enough to tokenize without holding up an event loop
 
@@ -54,9 +56,9 @@ class LLM:
     Every refusal is a NybbleError, after which the model still works. The generating methods take
     these options: max_tokens, temperature (0 is greedy), top_k, top_p, min_p, repeat_penalty,
     presence_penalty, frequency_penalty, logit_bias, seed, stop, ignore_eos, logprobs, cancel (a
-    threading.Event), and one of json_schema, response_format and grammar (GBNF). Their defaults
-    come from the model's generation config. Chats also take tools, tool_choice,
-    parallel_tool_calls and thinking.
+    threading.Event), speculate (False switches it off), and one of json_schema, response_format
+    and grammar (GBNF). Their defaults come from the model's generation config. Chats also take
+    tools, tool_choice, parallel_tool_calls and thinking.
     """
 
     def __init__(
@@ -70,6 +72,8 @@ class LLM:
         context: int | None = None,
         cache_budget: int | str | None = None,
         chat_template: str | os.PathLike[str] | None = None,
+        speculate: str | os.PathLike[str] | None = None,
+        sparsity: float | None = None,
         **unknown: Any,
     ) -> None:
         """Load a hub name, a folder or a GGUF file.
@@ -82,6 +86,10 @@ class LLM:
         context: the most tokens in a prompt and its reply; by default the trained length.
         cache_budget: bytes, or text such as "3.5GB", for KV pages and saved prefixes.
         chat_template: a name, a file or Jinja text, in place of the model's own.
+        speculate: "lookup", or a smaller model with the same vocabulary. It drafts tokens, which
+            makes the same text sooner.
+        sparsity: the share of each projection's inputs, up to 0.9, that decoding skips at a cost
+            in quality. 0 switches off a PowerInfer model's predictors.
         """
         # Its readers would double the time to import this class.
         from nybble.loading import check_options, load
@@ -96,6 +104,8 @@ class LLM:
             context=context,
             cache_budget=cache_budget,
             chat_template=chat_template,
+            speculate=speculate,
+            sparsity=sparsity,
         )
         self._model, self._settings = load(model, options)
 
@@ -116,12 +126,7 @@ class LLM:
     def logits(self, tokens: TokenIds, **unknown: Any) -> NDArray[np.float32]:
         """The logits after each token of a fresh sequence, [len(tokens), vocabulary size]."""
         refuse_unknown(unknown, (), "logits()")
-        model = self._open()
-        request = model.scoring_request(tokens)
-        blocking.score(model.engine, request)
-        assert isinstance(request.scores, np.ndarray)
-        check_finite(request.scores, request.n_prompt)
-        return request.scores
+        return self._logits(tokens, n_dense=None)
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """Continue a text or a list of token ids, with no chat template."""
@@ -226,6 +231,15 @@ class LLM:
     def __repr__(self) -> str:
         model = getattr(self, "_model", None)
         return "<LLM, closed>" if model is None else f"<LLM {model.name!r}>"
+
+    def _logits(self, tokens: TokenIds, n_dense: int | None) -> NDArray[np.float32]:
+        """As if the first `n_dense` tokens were a prompt, and the model had generated the rest."""
+        model = self._open()
+        request = model.scoring_request(tokens, n_dense)
+        blocking.score(model.engine, request)
+        assert isinstance(request.scores, np.ndarray)
+        check_finite(request.scores, request.n_prompt)
+        return request.scores
 
     def _operation_seconds(self) -> dict[str, float]:
         """The time that each kind of operation has taken in all steps so far."""

@@ -32,7 +32,7 @@ def test_eight_threads_on_one_cpu_give_the_same_text_and_a_warning(llm, folder, 
 
 
 def test_a_run_among_busy_loops_points_to_the_doctor(slow_folder, one_cpu, notices, monkeypatch):
-    monkeypatch.setattr(loading, "_LEAST_WATCHED_BYTES", 0)
+    monkeypatch.setattr(loading.loader, "_LEAST_WATCHED_BYTES", 0)
     monkeypatch.setattr(pace, "WINDOW_SECONDS", 0.1)
     with LLM(slow_folder, quant="none") as llm, ExitStack() as loops:
         for _ in range(4):
@@ -58,7 +58,7 @@ def test_a_thread_pinned_by_openmp_gets_a_warning(folder, one_cpu, notices, monk
 
 def test_weights_beyond_free_memory_run_from_a_file(llm, folder, notices, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    for module in (loading, weights):
+    for module in (loading.memory, weights):
         monkeypatch.setattr(module, "available_memory", lambda: 100_000)
     with LLM(folder, quant="none") as mapped:
         assert mapped.generate("Hi", max_tokens=8).text == llm.generate("Hi", max_tokens=8).text

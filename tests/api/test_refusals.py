@@ -44,6 +44,7 @@ BAD_OPTIONS = {
     "stop": ["", [""], ["a", 1], b"a", 1, {"a": 1}],
     "ignore_eos": [1, "no"],
     "logprobs": [-1, 1.0, "1", N_TOKENS + 1],
+    "speculate": [1, "lookup", True],
     "cancel": [True, threading.Event, lambda: True],
     "response_format": [1, {}, {"type": "xml"}, {"type": "json_schema"}, {"type": "text", "a": 1}],
     **{name: [1] for name in ("json_schema", "grammar", "max_new_tokens")},
@@ -56,7 +57,9 @@ BAD_LOAD_OPTIONS = {
     "context": [0, -1, 2**40, *NEVER_A_NUMBER],
     "cache_budget": [-1, 0, 100, "lots", True, math.nan],
     "chat_template": [1, b"chatml"],
-    **{name: [1] for name in ("speculate", "sparsity", "device", "vram_budget", "n_ctx")},
+    "speculate": [1, True, False, "", b"lookup", ["lookup"]],
+    "sparsity": [-0.1, 0.91, 1, 40, False, 10**400, *NEVER_A_NUMBER],
+    **{name: [1] for name in ("device", "vram_budget", "n_ctx")},
 }
 
 
@@ -227,8 +230,8 @@ def test_a_context_beyond_training_is_refused_or_warned_about(folder, tmp_path, 
 
 
 def test_too_many_threads_and_too_little_memory_get_warnings(folder, notices, monkeypatch):
-    monkeypatch.setattr(loading, "usable_cpus", lambda: 2)
-    monkeypatch.setattr(loading, "available_memory", lambda: 1_000_000)
+    monkeypatch.setattr(loading.loader, "usable_cpus", lambda: 2)
+    monkeypatch.setattr(loading.memory, "available_memory", lambda: 1_000_000)
     with LLM(folder, quant="none", threads=8, context=100_000) as llm:
         assert_works(llm)
     threads, _, memory = notices()

@@ -206,7 +206,8 @@ def test_llama_3s_vocabulary_fits_the_200_mb_allowed_beside_the_weights(tmp_path
     (tmp_path / "vocabulary.gguf").write_bytes(lzma.decompress(packed.read_bytes()))
     script = """
 import pathlib
-from nybble.loading import open_checkpoint, read_tokenizer
+from nybble.checkpoints import open_checkpoint
+from nybble.loading import read_tokenizer
 read_tokenizer(open_checkpoint("vocabulary.gguf"))
 print(pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 """

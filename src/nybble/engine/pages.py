@@ -3,6 +3,9 @@
 Pages with known contents form a tree: a page's parent holds the positions before it, and its key
 is the tokens it holds. A full page never changes and is shared. A partly filled one is a leaf,
 which is only ever copied.
+
+With sparsity, the same tokens give other K and V as a reply than as a prompt. So only a request's
+dense positions enter the tree, and only they are filled from it.
 """
 
 from __future__ import annotations
@@ -52,7 +55,7 @@ class PageCache:
         """Give a request pages for all its tokens, filled as far as the cache allows, or none."""
         tokens, size = request.tokens, self._page_tokens
         # The last token is always computed, for its logits.
-        n_reusable = len(tokens) - 1 if request.scores is None else 0
+        n_reusable = self._count_dense(request, len(tokens) - 1) if request.scores is None else 0
         shared, source, n_copied = self._match(tokens, n_reusable)
         n_new = -(-len(tokens) // size) - len(shared)
         if self.n_in_use + n_new + sum(page in self._saved for page in shared) > self._max_pages:
@@ -95,7 +98,8 @@ class PageCache:
         """Offer the pages that a request has filled to all others."""
         if request.scores is not None:
             return
-        while (request.n_indexed + 1) * self._page_tokens <= request.n_computed:
+        n_shareable = self._count_dense(request, request.n_computed)
+        while (request.n_indexed + 1) * self._page_tokens <= n_shareable:
             index = request.n_indexed
             own, holder = request.pages[index], self._insert(request, index)
             if holder != own:  # the same tokens give the same bits, so one copy will do
@@ -109,7 +113,7 @@ class PageCache:
         self.share(request)
         if request.scores is None:
             self._max_saved = max(self._max_saved, len(request.pages))
-            if request.n_computed % self._page_tokens:
+            if self._count_dense(request, request.n_computed) % self._page_tokens:
                 self._refresh(self._insert(request, request.n_indexed))
         for page in reversed(request.pages):
             self._n_users[page] -= 1
@@ -129,6 +133,10 @@ class PageCache:
         self._saved.clear()
         while self._n_users:
             self._backend.free_page(self._n_users.popitem()[0])
+
+    def _count_dense(self, request: Request, n_tokens: int) -> int:
+        """How many of a request's first `n_tokens` have the K and V that a prompt would."""
+        return min(n_tokens, request.n_dense) if self._backend.is_sparse else n_tokens
 
     def _match(self, tokens: list[int], n_tokens: int) -> tuple[list[int], int, int]:
         """The full pages that start `tokens[:n_tokens]`, a further page, and its share of them."""
@@ -152,7 +160,8 @@ class PageCache:
     def _insert(self, request: Request, index: int) -> int:
         """Put one page in the tree and return it, or return one that has its tokens already."""
         start = index * self._page_tokens
-        key = tuple(request.tokens[start : min(start + self._page_tokens, request.n_computed)])
+        stop = self._count_dense(request, min(start + self._page_tokens, request.n_computed))
+        key = tuple(request.tokens[start:stop])
         parent = request.pages[index - 1] if index else _ROOT
         siblings = self._children.setdefault(parent, [])
         at = bisect_left(siblings, (key,))

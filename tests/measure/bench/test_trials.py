@@ -118,7 +118,7 @@ def count_tokens(llm, monkeypatch):
 
 @pytest.mark.parametrize("apart", [False, True])
 def test_a_depth_is_filled_once_even_if_it_is_more_than_the_cache_keeps(model, monkeypatch, apart):
-    monkeypatch.setattr(loading, "DEFAULT_SAVED_BYTES", 0)
+    monkeypatch.setattr(loading.memory, "DEFAULT_SAVED_BYTES", 0)
     with LLM(model) as llm:
         computed = count_tokens(llm, monkeypatch)
         trials = Trials(llm, Case(str(model), Workload(130, 70, depth=4096, apart=apart), 3))

@@ -1,0 +1,156 @@
+"""Reading the weights and starting the engine."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass
+from time import perf_counter
+
+from nybble.backends.cpu import CpuBackend, choose_isa
+from nybble.backends.cpu.costs import Costs
+from nybble.backends.cpu.isa import warn_of_slow_kernels
+from nybble.checkpoints import open_checkpoint
+from nybble.engine.checks import show
+from nybble.engine.engine import Engine
+from nybble.engine.model import Model
+from nybble.engine.pace import PaceWatch
+from nybble.engine.speculation import LookupDrafter, ModelDrafter
+from nybble.errors import OptionError
+from nybble.loading.draft import form_draft_intent, open_draft
+from nybble.loading.intent import Intent, form_intent, read_tokenizer
+from nybble.loading.memory import page_limits, warn_if_too_large
+from nybble.loading.options import LOOKUP, LoadOptions
+from nybble.machine import ThreadChoice, default_threads, usable_cpus
+from nybble.machine.threads import find_pinning_variable
+from nybble.models import describe_config
+from nybble.reporting import say_once
+from nybble.text import choose_template
+
+_LEAST_WATCHED_BYTES = 64_000_000  # a smaller model's speed says little about the machine
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What loading chose."""
+
+    quant: str  # applied to float matrices; "none" for a quantized checkpoint
+    activations: str
+    kv: str
+    isa: str
+    threads: int
+    threads_reason: str
+    context: int
+    has_chat_template: bool
+    load_seconds: float
+    n_vocab: int
+    weight_bytes: int  # in memory, a draft model's included
+    costs: Costs  # of a dense step
+    speculate: str | None  # "lookup", or the draft model's name
+    sparsity: float | None  # as asked
+
+
+def load(model: str | os.PathLike[str], options: LoadOptions) -> tuple[Model, Settings]:
+    """Everything that can be refused is checked before the weights are read."""
+    started = perf_counter()
+    if not isinstance(model, str | os.PathLike):
+        raise OptionError(f"model must be a hub name or a path, not {show(model)}.")
+    isa = choose_isa()
+    _warn_about_threads(options.threads, usable_cpus())
+
+    with ExitStack() as files:
+        checkpoint = files.enter_context(open_checkpoint(model, check_config=describe_config))
+        intent = form_intent(checkpoint, options)
+        tokenizer = read_tokenizer(checkpoint)
+        template = choose_template(options.chat_template, tokenizer)
+        intents, speculate = [intent], LOOKUP if options.speculate == LOOKUP else None
+        if options.draft_model is not None:
+            draft = files.enter_context(open_draft(options.draft_model))
+            intents.append(form_draft_intent(draft, options, intent, tokenizer))
+            speculate = draft.name
+        if options.quant == "auto" and intent.quant != "none":
+            say_once(
+                f"quantizing {checkpoint.name} to {intent.quant}. "
+                'Set quant to "none" to keep its weights as they are.'
+            )
+        if speculate and options.sparsity:
+            say_once(
+                "sparsity and speculate gain little together, because each drafted token needs "
+                "other weights. Time each alone and keep the faster."
+            )
+        warn_if_too_large(checkpoint.name, intents, options.cache_budget)
+        warn_of_slow_kernels(isa)
+        engine = _start_engine(intents, options)
+        loaded = Model(
+            name=checkpoint.name,
+            engine=engine,
+            tokenizer=tokenizer,
+            template=template,
+            context=intent.context,
+            end_tokens=checkpoint.end_tokens | tokenizer.end_tokens,
+            sampling_defaults=dict(checkpoint.sampling_defaults),
+        )
+    return loaded, Settings(
+        quant=intent.quant,
+        activations=options.activations,
+        kv=options.kv,
+        isa=isa,
+        threads=intent.threads.count,
+        threads_reason=intent.threads.reason,
+        context=intent.context,
+        has_chat_template=template is not None,
+        load_seconds=perf_counter() - started,
+        n_vocab=engine.n_vocab,
+        weight_bytes=sum(each.weight_bytes for each in intents),
+        costs=intent.costs,
+        speculate=speculate,
+        sparsity=options.sparsity,
+    )
+
+
+def _start_engine(intents: list[Intent], options: LoadOptions) -> Engine:
+    """`intents` are the model's and then the draft model's, if there is one."""
+    with ExitStack() as on_failure:
+        backends = []
+        for intent in intents:
+            backends.append(_start_backend(intent, options))
+            on_failure.callback(backends[-1].close)
+        backend = backends[0]
+        max_pages, max_saved = page_limits(backends, options.cache_budget)
+        pace = None
+        if intents[0].costs.weight_bytes >= _LEAST_WATCHED_BYTES:
+            pace = PaceWatch(backend.core_seconds, min(backend.threads, usable_cpus()))
+        drafter: LookupDrafter | ModelDrafter | None = None
+        if options.draft_model is not None:
+            drafter = ModelDrafter(backends[1], max_pages, intents[1].context)
+        elif options.speculate == LOOKUP:
+            drafter = LookupDrafter()
+        engine = Engine(backend, max_pages, max_saved, pace, drafter)
+        on_failure.pop_all()
+    return engine
+
+
+def _start_backend(intent: Intent, options: LoadOptions) -> CpuBackend:
+    return CpuBackend(
+        intent.plan,
+        quant=intent.quant,
+        activations=options.activations,
+        threads=intent.threads.count,
+        kv=options.kv,
+        cpus=intent.threads.cpus,
+        storages=intent.storages,
+    )
+
+
+def _warn_about_threads(threads: ThreadChoice, n_cpus: int) -> None:
+    if threads.count > n_cpus:
+        say_once(
+            f"{threads.count} threads were asked for, but this process can use only {n_cpus} "
+            f"CPU{'s' * (n_cpus != 1)}. Fewer threads will be faster."
+        )
+    variable = find_pinning_variable(os.environ)
+    if variable and n_cpus < (os.cpu_count() or 1) and default_threads().count == 1:
+        say_once(
+            f"this thread may use only one core, probably because {variable} made a library such "
+            f"as torch pin it. Unset {variable}, or restore the CPU mask after that import."
+        )

@@ -1,0 +1,82 @@
+"""The load options, and the checks of them that need no model."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from nybble import _core
+from nybble.engine.checks import choice, number, show, whole_number
+from nybble.errors import OptionError
+from nybble.machine import ThreadChoice, default_threads, parse_bytes
+
+QUANTS = ("auto", "none", "int8", "int6", "int5", "int4", "int3", "int2", "nf4")
+ACTIVATIONS = ("int8", "float")
+KV_TYPES = ("float16", "int8")
+LOOKUP = "lookup"
+MAX_CONTEXT = 2**24  # rotary angles take positions as float32, which is exact up to here
+MAX_SPARSITY = 0.9
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """The load options, checked as far as they can be without the model."""
+
+    quant: str
+    activations: str
+    kv: str
+    threads: ThreadChoice
+    context: int | None
+    cache_budget: int | None
+    chat_template: str | os.PathLike[str] | None
+    speculate: str | os.PathLike[str] | None
+    sparsity: float | None
+
+    @property
+    def draft_model(self) -> str | os.PathLike[str] | None:
+        return None if self.speculate == LOOKUP else self.speculate
+
+
+def check_options(
+    *,
+    quant: object,
+    activations: object,
+    kv: object,
+    threads: object,
+    context: object,
+    cache_budget: int | str | None,
+    chat_template: str | os.PathLike[str] | None,
+    speculate: object,
+    sparsity: object,
+) -> LoadOptions:
+    if not isinstance(chat_template, str | os.PathLike | None):
+        raise OptionError(
+            f"chat_template must be a name, a file or Jinja text, not {show(chat_template)}."
+        )
+    return LoadOptions(
+        quant=choice("quant", quant, QUANTS),
+        activations=choice("activations", activations, ACTIVATIONS),
+        kv=choice("kv", kv, KV_TYPES),
+        threads=_choose_threads(threads),
+        context=None if context is None else whole_number("context", context, 1, MAX_CONTEXT),
+        cache_budget=None if cache_budget is None else parse_bytes(cache_budget, "cache_budget"),
+        chat_template=chat_template,
+        speculate=_check_speculate(speculate),
+        sparsity=None if sparsity is None else number("sparsity", sparsity, 0, MAX_SPARSITY),
+    )
+
+
+def _check_speculate(speculate: object) -> str | os.PathLike[str] | None:
+    if isinstance(speculate, str | os.PathLike | None) and speculate != "":
+        return speculate
+    raise OptionError(
+        f'speculate must be "{LOOKUP}" or the name or path of a smaller model, '
+        f"not {show(speculate)}."
+    )
+
+
+def _choose_threads(threads: object) -> ThreadChoice:
+    if threads is None:
+        return default_threads()
+    count = whole_number("threads", threads, 1, _core.MAX_THREADS)
+    return ThreadChoice(count, "the threads option", is_asked=True)
