@@ -42,6 +42,7 @@ class FakeBackend:
     """
 
     isa, threads, n_vocab, page_bytes = "fake", 1, N_TOKENS, 1000
+    is_sparse = False
 
     def __init__(self, *, page_tokens=4, max_step_tokens=32, machine_pages=None):
         self.page_tokens, self.max_step_tokens = page_tokens, max_step_tokens
@@ -139,7 +140,7 @@ class Gate:
 
 def fake_llm(folder, backend, *, pages=None, **options):
     budget = pages and pages * backend.page_bytes
-    with mock.patch.object(loading, "CpuBackend", return_value=backend):
+    with mock.patch.object(loading.loader, "CpuBackend", return_value=backend):
         return LLM(folder, quant="none", cache_budget=budget, **options)
 
 

@@ -16,7 +16,7 @@ from nybble.loading import check_options
 from nybble.models import describe_config
 from nybble.text import NAMED_TEMPLATES
 
-_FREE_OPTIONS = ("threads", "cache_budget")  # which change no text
+_FREE_OPTIONS = ("threads", "cache_budget", "speculate")  # which change no text
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ class Setup:
         options = self.load_options | {"threads": threads}
         if template := self._template_file():
             options["chat_template"] = str(template.absolute())
-        path = os.path.expanduser(self.model)
-        model = os.path.abspath(path) if os.path.lexists(path) else self.model
-        return replace(self, model=model, load_options=options)
+        if options.get("speculate") not in (None, "lookup"):
+            options["speculate"] = _absolute(options["speculate"])
+        return replace(self, model=_absolute(self.model), load_options=options)
 
     def fingerprint(self) -> str:
         template = self._template_file()
@@ -56,3 +56,8 @@ class Setup:
             return None
         path = os.path.expanduser(template)
         return Path(path) if os.path.isfile(path) else None
+
+
+def _absolute(model: str) -> str:
+    path = os.path.expanduser(model)
+    return os.path.abspath(path) if os.path.lexists(path) else model

@@ -20,6 +20,7 @@ from nybble.backends.base import Backend
 from nybble.engine.pace import PaceWatch
 from nybble.engine.requests import Call
 from nybble.engine.scheduler import Scheduler
+from nybble.engine.speculation import Drafter
 from nybble.errors import ClosedError, NybbleError, ResourceError
 
 POLL_SECONDS = 0.05  # a cancel event cannot wake anyone, so sleepers look at it this often
@@ -34,16 +35,22 @@ class Occupancy(NamedTuple):
 
 
 class Engine:
-    """Owns the back end, which is closed by `close` or with the last reference to the engine.
+    """Owns the back end and the drafter, which `close` or the last reference to it closes.
 
     Without `pace` it gives no notices about speed.
     """
 
     def __init__(
-        self, backend: Backend, max_pages: int, max_saved: int, pace: PaceWatch | None = None
+        self,
+        backend: Backend,
+        max_pages: int,
+        max_saved: int,
+        pace: PaceWatch | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         self._scheduler: Scheduler | None = None
         self.n_vocab = backend.n_vocab
+        self.has_drafter = drafter is not None
         self.capacity = max_pages * backend.page_tokens  # the longest sequence that fits
         self.bytes_per_token = backend.page_bytes / backend.page_tokens
         self.refusal: str | None = None  # why the engine can no longer be used
@@ -55,13 +62,13 @@ class Engine:
         self._stand_in: Thread | None = None
         self._stand_in_active = False
         self._stand_in_lock = Lock()
-        self._scheduler = Scheduler(backend, max_pages, max_saved, pace)
+        self._scheduler = Scheduler(backend, max_pages, max_saved, pace, drafter)
         self._inbox = self._scheduler.inbox
         _engines.add(self)
 
     def __del__(self) -> None:
         if self._scheduler is not None and not self._turn:
-            self._scheduler.backend.close()
+            self._scheduler.close()
 
     def check(self, call: Call | None = None) -> None:
         """Raise if the engine is closed or the call has failed."""
@@ -154,7 +161,7 @@ class Engine:
                 pass
             elif self.refusal is not None:
                 self._inbox.clear()
-                scheduler.backend.close()
+                scheduler.close()
                 self._scheduler = None
             elif step:
                 scheduler.step(driver)

@@ -46,7 +46,13 @@ class Model:
 
     def options(self, given: Mapping[str, object], where: str, *, is_chat: bool = False) -> Options:
         defaults, n_vocab = self.sampling_defaults, self.engine.n_vocab
-        return read_options(given, defaults, n_vocab, where, is_chat=is_chat)
+        options = read_options(given, defaults, n_vocab, where, is_chat=is_chat)
+        if options.speculate and not self.engine.has_drafter:
+            raise OptionError(
+                "speculate is on, but the model was loaded with nothing to draft with. Load it "
+                'with speculate="lookup" or a draft model (--speculate on the command line).'
+            )
+        return options
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -79,7 +85,8 @@ class Model:
         )
         return self._reply(turn.tokens, options, called_at, turn.grammar, turn.parser, is_chat=True)
 
-    def scoring_request(self, tokens: object) -> Request:
+    def scoring_request(self, tokens: object, n_dense: int | None = None) -> Request:
+        """Positions from `n_dense` on are computed as a reply's would be."""
         ids = token_ids(tokens, self.engine.n_vocab)
         self._check_fit(len(ids), n_spare=0)
         try:
@@ -90,7 +97,7 @@ class Model:
                 f"{format_bytes(4 * len(ids) * self.engine.n_vocab)}, which the machine refused. "
                 "Pass fewer tokens."
             ) from None
-        return Request(ids, Options(), context=self.context, scores=scores)
+        return Request(ids, Options(), context=self.context, scores=scores, n_dense=n_dense)
 
     def _reply(
         self,

@@ -44,6 +44,7 @@ class Options:
     ignore_eos: bool = False
     logprobs: int | None = None
     cancel: Event | None = None
+    speculate: bool | None = None  # None: if the model has a drafter
     grammar: Grammar | None = None
     prompt_logprobs: int | None = None  # the private option _prompt_logprobs
     turn: Mapping[str, Any] = field(default_factory=dict)  # the CHAT_OPTIONS given, unchecked
@@ -118,6 +119,7 @@ def read_options(
         ignore_eos=flag("ignore_eos", values.get("ignore_eos", False)),
         logprobs=_logprobs(values.get("logprobs", False), n_vocab),
         cancel=_event(values.get("cancel")),
+        speculate=flag("speculate", given["speculate"]) if "speculate" in given else None,
         grammar=read_grammar(given),
         prompt_logprobs=optional("_prompt_logprobs", n_vocab),
         turn=turn,

@@ -122,6 +122,8 @@ class Reply:
                     request.n_prompt_done - n_cached, request.prefill_seconds
                 ),
                 decode_tokens_per_second=_rate(request.n_decode_steps, request.decode_seconds),
+                drafted_tokens=request.n_drafted,
+                accepted_tokens=request.n_accepted,
             ),
             tool_calls=self._parser.tool_calls if self._parser else [],
             reasoning="".join(self._thoughts) or None,

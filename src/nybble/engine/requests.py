@@ -48,9 +48,11 @@ class Request:
         end_tokens: frozenset[int] = frozenset(),
         scores: NDArray[np.float32] | None = None,  # [len(prompt), n_vocab], filled in place
         constraint: Constraint | None = None,
+        n_dense: int | None = None,
     ) -> None:
         self.options = options
         self.n_prompt = len(prompt)
+        self.n_dense = len(prompt) if n_dense is None else n_dense  # the first sparse position
         room = context if options.max_tokens is None else len(prompt) + options.max_tokens
         self.max_length = min(context, room)
         self.end_tokens = frozenset() if options.ignore_eos else end_tokens
@@ -76,7 +78,9 @@ class Request:
         self.first_token_at: float | None = None
         self.prefill_seconds = 0.0
         self.decode_seconds = 0.0
-        self.n_decode_steps = 0
+        self.n_decode_steps = 0  # draws after the first, several of which may share a step
+        self.n_drafted = 0
+        self.n_accepted = 0
 
         # Written by the reader.
         self.n_read = len(prompt)  # leading tokens that it has taken

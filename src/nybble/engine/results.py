@@ -37,6 +37,8 @@ class Timings:
     first_token_seconds: float  # from the call, with tokenizing and queueing
     prefill_tokens_per_second: float  # of the uncached tokens
     decode_tokens_per_second: float  # of the tokens after the first
+    drafted_tokens: int = 0  # guesses that speculation had the model check
+    accepted_tokens: int = 0  # those that were right
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from itertools import islice
 
+from nybble.engine.options import Options
 from nybble.engine.pages import PageCache
 from nybble.engine.requests import Call, Request
 from nybble.errors import ResourceError
@@ -76,6 +77,22 @@ class Roster:
             if youngest is request:
                 return False
         return True
+
+    def lend(self, request: Request, n_tokens: int) -> int:
+        """Make room for up to `n_tokens` more, at no other request's cost, and say for how many."""
+        while (room := len(request.pages) * self._page_tokens - len(request.tokens)) < n_tokens:
+            if not self._cache.extend(request):
+                return room
+        return n_tokens
+
+    def trim(self, request: Request) -> None:
+        """Take back the pages that were lent and not needed."""
+        n_needed = -(-len(request.tokens) // self._page_tokens)
+        if len(request.pages) > n_needed:
+            surplus = Request([], Options(), context=0)
+            surplus.pages = request.pages[n_needed:]
+            del request.pages[n_needed:]
+            self._cache.release(surplus)
 
     def pause(self, request: Request) -> None:
         self.running.pop(request).paused = True

@@ -1,33 +1,27 @@
-"""One step for everyone: choose a ragged batch, run it, and sample."""
+"""One step for everyone: choose a ragged batch and run it."""
 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from time import perf_counter
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble import _core
 from nybble.backends.base import Backend, Chunk
-from nybble.engine.checks import check_finite
-from nybble.engine.options import PENALTY_WINDOW
 from nybble.engine.pace import PaceWatch
 from nybble.engine.pages import PageCache
+from nybble.engine.recorder import MAX_UNREAD, Batch, Recorder
 from nybble.engine.requests import Call, Request
-from nybble.engine.results import FinishReason, TokenLogprob
 from nybble.engine.reuse import ReuseWatch
 from nybble.engine.roster import MAX_RUNNING, Roster
-from nybble.errors import NybbleError, OptionError
-from nybble.reporting import say_once
+from nybble.engine.speculation import Drafter, Speculator
 
-MAX_UNREAD = 16  # tokens that a stream may run ahead of its reader
 # While others decode, a step takes about this long, unless that would leave a prompt fewer tokens
 # than it takes to use the weights well.
 SHARED_STEP_SECONDS = 0.2
 MIN_SHARED_TOKENS = 16
-
-Batch = list[tuple[Request, Call, int]]  # with the number of tokens that the step computes
 
 
 class Scheduler:
@@ -39,20 +33,26 @@ class Scheduler:
     """
 
     def __init__(
-        self, backend: Backend, max_pages: int, max_saved: int, pace: PaceWatch | None
+        self,
+        backend: Backend,
+        max_pages: int,
+        max_saved: int,
+        pace: PaceWatch | None,
+        drafter: Drafter | None = None,
     ) -> None:
         self.inbox: deque[Call] = deque()  # calls to review
         self.stopping = False
         self.backend = backend
         self.cache = PageCache(backend, max_pages, max_saved)
         self.roster = Roster(self.cache, backend.page_tokens)
-        self._capacity = max_pages * backend.page_tokens
         self._page_tokens = backend.page_tokens
-        self._logits = np.empty((MAX_RUNNING, backend.n_vocab), np.float32)
-        self._rows: list[NDArray[np.float32]] = list(self._logits)
+        reuse = ReuseWatch(backend.page_bytes / backend.page_tokens) if pace else None
+        self._recorder = Recorder(backend, self.roster, self.cache, max_pages, reuse)
+        self._logits = self._recorder.logits
         self._shared_tokens = MIN_SHARED_TOKENS
         self._pace = pace
-        self._reuse = ReuseWatch(backend.page_bytes / backend.page_tokens) if pace else None
+        max_tokens = min(MAX_RUNNING, backend.max_step_tokens)
+        self._speculator = Speculator(drafter, backend.n_vocab, max_tokens) if drafter else None
         self._torn = False
 
     @property
@@ -68,6 +68,13 @@ class Scheduler:
             self.roster.review(self.inbox[0])
             self.inbox.popleft()
         self._torn = False
+        if self._speculator is not None:
+            self._speculator.sweep()
+
+    def close(self) -> None:
+        self.backend.close()
+        if self._speculator is not None:
+            self._speculator.drafter.close()
 
     def step(self, driver: Call | None) -> None:
         """`driver` is the call whose thread this is."""
@@ -79,18 +86,54 @@ class Scheduler:
         chunks: list[Chunk] = []
         logits = self._plan(batch, chunks)
         self._torn = False
-        if chunks and self.backend.step(chunks, logits, lambda: self._should_stop(batch, driver)):
-            if self._pace is not None:
-                self._pace.read_counters()
-            computed = perf_counter()
-            self._torn = True
-            self._record(batch, logits is self._logits, started)
-            self._torn = False
-            if self._pace is not None:
-                request, _, n_tokens = batch[0]
-                is_lone_token = len(batch) == n_tokens == 1 and request.n_decode_steps
-                position = chunks[0][1] if is_lone_token else None
-                self._pace.record(position, started, computed, perf_counter())
+        if not chunks:
+            return
+
+        def should_stop() -> bool:
+            return self._should_stop(batch, driver)
+
+        speculator = self._speculator
+        limits = self._draft_limits(batch) if speculator is not None else None
+        is_drafted = bool(limits and self._add_drafts(limits, batch, chunks, should_stop))
+        running_since = perf_counter()
+        if not self._run(batch, chunks, logits, should_stop):
+            return
+        if self._pace is not None:
+            self._pace.read_counters()
+        computed = perf_counter()
+        self._torn = True
+        if is_drafted:
+            self._recorder.record_drafted(batch, chunks, started)
+        else:
+            self._recorder.record(batch, logits is self._logits, started)
+        self._torn = False
+
+        n_tokens = batch[0][2] if len(batch) == 1 else sum([entry[2] for entry in batch])
+        if n_tokens >= MIN_SHARED_TOKENS and not is_drafted:
+            rate = n_tokens / max(perf_counter() - started, 1e-9)
+            self._shared_tokens = max(MIN_SHARED_TOKENS, int(rate * SHARED_STEP_SECONDS))
+        if speculator is not None:
+            if limits:
+                speculator.costs.record(n_tokens, computed - running_since)
+            else:
+                speculator.costs.interrupt()
+            speculator.sweep()
+        if self._pace is not None:
+            is_lone_token = n_tokens == 1 and not is_drafted and batch[0][0].n_decode_steps
+            position = chunks[0][1] if is_lone_token else None
+            self._pace.record(position, started, computed, perf_counter())
+
+    def _run(
+        self,
+        batch: Batch,
+        chunks: list[Chunk],
+        logits: NDArray[np.float32],
+        should_stop: Callable[[], bool],
+    ) -> bool:
+        if self.backend.is_sparse:
+            n_prompts = [request.n_dense for request, _, _ in batch]
+            return self.backend.step(chunks, logits, should_stop, n_prompts)
+        return self.backend.step(chunks, logits, should_stop)
 
     def _plan(self, batch: Batch, chunks: list[Chunk]) -> NDArray[np.float32]:
         """Fill both lists, single tokens first, and return where the logits go."""
@@ -153,124 +196,45 @@ class Scheduler:
             room -= len(tokens)
             n_rows -= n_logits
 
+    def _draft_limits(self, batch: Batch) -> dict[Request, int]:
+        """The longest useful drafts. A step that reads a prompt has no time to spare for any."""
+        limits = {}
+        for request, call, _ in batch:
+            length = len(request.tokens)
+            if request.n_computed + 1 < length or request.scores is not None:
+                return {}
+            limit = min(request.max_length, self._recorder.capacity) - length - 1
+            if call.paced:
+                limit = min(limit, MAX_UNREAD - (length - request.n_read) - 1)
+            is_decoding = request.first_token_at is not None and request.sampler is not None
+            if limit > 0 and is_decoding and request.options.speculate is not False:
+                limits[request] = limit
+        return limits
+
+    def _add_drafts(
+        self,
+        limits: dict[Request, int],
+        batch: Batch,
+        chunks: list[Chunk],
+        should_stop: Callable[[], bool],
+    ) -> bool:
+        """Lengthen the chunks, as far as free pages allow. False if the drafter did no work."""
+        assert self._speculator is not None
+        drafts = self._speculator.propose(limits, len(batch), should_stop)
+        if drafts is None:
+            return False
+        self._torn = True
+        for index, (request, call, _) in enumerate(batch):
+            if draft := drafts.get(request):
+                last, start, pages, _ = chunks[index]
+                tokens = (last + draft)[: self.roster.lend(request, len(draft)) + 1]
+                batch[index] = (request, call, len(tokens))
+                chunks[index] = (tokens, start, pages, len(tokens))
+        self._torn = False
+        return True
+
     def _should_stop(self, batch: Batch, driver: Call | None) -> bool:
         """Stopping loses the whole step, so another caller's small share of it does not count."""
         if self.stopping or (driver is not None and driver.cancelled):
             return True
         return sum(n_tokens if call.dropped else -n_tokens for _, call, n_tokens in batch) > 0
-
-    def _record(self, batch: Batch, in_own_buffer: bool, started: float) -> None:
-        row = n_step_tokens = 0
-        for request, call, n_tokens in batch:
-            n_step_tokens += n_tokens
-            end = request.n_computed = request.n_computed + n_tokens
-            if request.n_prompt_done < request.n_prompt:
-                n_done = max(request.n_prompt_done, min(end, request.n_prompt))
-                call.n_prompt_done += n_done - request.n_prompt_done
-                request.n_prompt_done = n_done
-            if end // self._page_tokens > request.n_indexed:
-                self.cache.share(request)
-
-            if request.scores is not None:
-                if in_own_buffer:
-                    request.scores[end - n_tokens : end] = self._logits[row : row + n_tokens]
-                row += n_tokens
-                if end < request.n_prompt:
-                    request.prefill_seconds += perf_counter() - started
-                elif request.prompt_logprobs is None:
-                    self._finish(request, call, "length")
-                else:
-                    request.scores = None
-                    self._continue(request, call, self._rows[row - 1], started)
-            elif end == len(request.tokens):
-                self._continue(request, call, self._rows[row], started)
-                row += 1
-            elif request.first_token_at is None:
-                request.prefill_seconds += perf_counter() - started
-            else:
-                request.decode_seconds += perf_counter() - started
-
-        if n_step_tokens >= MIN_SHARED_TOKENS:
-            rate = n_step_tokens / max(perf_counter() - started, 1e-9)
-            self._shared_tokens = max(MIN_SHARED_TOKENS, int(rate * SHARED_STEP_SECONDS))
-
-    def _continue(
-        self, request: Request, call: Call, logits: NDArray[np.float32], started: float
-    ) -> None:
-        """Add a token to the request or end it. A failure is its call's alone."""
-        try:
-            self._add(request, call, _sample(request, logits), logits, started)
-        except NybbleError as error:
-            self.roster.retire(request)
-            call.fail(type(error), str(error))
-
-    def _add(
-        self,
-        request: Request,
-        call: Call,
-        token: int | None,
-        logits: NDArray[np.float32],
-        started: float,
-    ) -> None:
-        tokens, constraint = request.tokens, request.constraint
-        now = perf_counter()
-        if request.first_token_at is None:
-            request.first_token_at = now
-            request.prefill_seconds += now - started
-            if self._reuse is not None:
-                self._reuse.record(tokens, request.n_cached or 0)
-        else:
-            request.decode_seconds += now - started
-            request.n_decode_steps += 1
-
-        max_length = request.max_length if request.max_length < self._capacity else self._capacity
-        if len(tokens) < max_length:
-            if token is None or token in request.end_tokens:
-                self._finish(request, call, "stop")
-                return
-            n_top = request.options.logprobs
-            if n_top is not None:
-                logprob, top = _core.log_probabilities(logits, token, n_top)
-                request.logprobs.append(TokenLogprob(token, logprob, top))
-            tokens.append(token)
-
-        if constraint is not None and constraint.is_finished(tokens, request.n_prompt):
-            self._finish(request, call, "stop")
-        elif len(tokens) >= max_length:
-            if max_length < request.max_length:
-                say_once(
-                    f"a reply was cut off because the KV cache holds only {max_length:,} tokens. "
-                    "Raise cache_budget for more."
-                )
-            self._finish(request, call, "length")
-        elif call.every_token:
-            if call.paced and len(tokens) - request.n_read >= MAX_UNREAD:
-                self.roster.pause(request)  # before the news, which makes the reader look at it
-            call.news[request] = None
-            if call.wake is not None:
-                call.ring()
-
-    def _finish(self, request: Request, call: Call, reason: FinishReason) -> None:
-        request.finish = reason
-        self.roster.retire(request)
-        call.news[request] = None
-        call.ring()
-
-
-def _sample(request: Request, logits: NDArray[np.float32]) -> int | None:
-    """The next token, or None if the request's grammar has ended."""
-    tokens, allowed = request.tokens, logits
-    if request.constraint is not None:
-        restricted = request.constraint.restrict(logits, tokens, request.n_prompt)
-        if restricted is None:
-            return None
-        allowed = restricted
-    sampler = request.sampler
-    if sampler is None:
-        sampler = request.sampler = request.options.new_sampler()
-    recent = tokens[-PENALTY_WINDOW:] if request.has_penalty else ()
-    token = sampler.sample(allowed, recent, len(tokens))
-    if token < 0:
-        check_finite(logits, len(tokens))
-        raise OptionError("logit_bias bans every token that the grammar allows. Ban fewer.")
-    return token

@@ -146,6 +146,7 @@ _OPTIONS: dict[str, Reader] = {
     "min_p": _real(0, 1),
     "repeat_penalty": _left_to_library,
     "ignore_eos": _flag,
+    "speculate": _flag,
     "grammar": _text,
     "json_schema": _object,
 }

@@ -65,6 +65,8 @@ class Prompt:
                 before,
                 first_token_seconds=before.first_token_seconds + own.first_token_seconds,
                 decode_tokens_per_second=own.decode_tokens_per_second,
+                drafted_tokens=own.drafted_tokens,
+                accepted_tokens=own.accepted_tokens,
             )
             completion = replace(completion, timings=timings)
         yield completion

@@ -33,6 +33,8 @@ class Metrics:
         self._prompt = counter("prompt_tokens", "Prompt tokens, cached ones included.")
         self._cached = counter("cached_tokens", "Prompt tokens that the cache supplied.")
         self._generated = counter("generated_tokens", "Tokens of replies.")
+        self._drafted = counter("drafted_tokens", "Guesses that speculation had the model check.")
+        self._accepted = counter("accepted_tokens", "Those that were right.")
         self._first_token = histogram("first_token_seconds", "Time to a sequence's first token.")
         self.request_seconds = histogram("request_seconds", "Time to a reply's last byte.")
         for name, text, read in (
@@ -51,6 +53,8 @@ class Metrics:
             self._prompt.inc(completion.timings.prompt_tokens)
             self._cached.inc(completion.timings.cached_tokens)
             self._generated.inc(len(completion.tokens))
+            self._drafted.inc(completion.timings.drafted_tokens)
+            self._accepted.inc(completion.timings.accepted_tokens)
             self._first_token.observe(completion.timings.first_token_seconds)
 
     def counting(self, app: ASGIApp, routes: Collection[str]) -> ASGIApp:

@@ -1,0 +1,63 @@
+"""What speculation needs from a source of drafts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
+
+from nybble.engine.requests import Request
+
+MAX_DRAFT = 15  # with the last token, the most that read the weights once
+_LEAST_CHANCE = 0.05
+_PRIOR_TRIALS = 4
+
+
+class Drafter(Protocol):
+    """Not thread-safe. Nothing that a drafter returns can change a reply."""
+
+    is_catching_up: bool  # the last `draft` left a request out, but came closer to serving it
+
+    def chances(self, request: Request, limit: int) -> list[float]:
+        """For each length up to at most `limit`, how likely a draft is to be right throughout."""
+
+    def seconds(self, n_tokens: int, longest: int) -> float:
+        """The expected time for drafts of `n_tokens` in all."""
+
+    def draft(
+        self, lengths: Mapping[Request, int], n_vocab: int, should_stop: Callable[[], bool]
+    ) -> dict[Request, list[int]]:
+        """Follows `chances`. A draft may be shorter than asked for, or missing."""
+
+    def sweep(self) -> None:
+        """Forget the requests that hold no pages."""
+
+    def reset(self) -> None:
+        """Forget all requests, in whatever state an interrupted method left them."""
+
+    def close(self) -> None: ...
+
+
+class HitRate:
+    """How often a kind of guess has been right in about the last `memory` trials."""
+
+    def __init__(self, memory: int) -> None:
+        self._decay = 1 - 1 / memory
+        self._hits = self._trials = 0.0
+
+    def record(self, is_hit: bool) -> None:
+        self._hits = self._hits * self._decay + is_hit
+        self._trials = self._trials * self._decay + 1
+
+    def estimate(self, prior: float) -> float:
+        return (self._hits + _PRIOR_TRIALS * prior) / (self._trials + _PRIOR_TRIALS)
+
+
+def in_a_row(rates: Iterable[float]) -> list[float]:
+    """The running products, up to the first that is too small to matter."""
+    chances, chance = [], 1.0
+    for rate in rates:
+        chance *= rate
+        chances.append(chance)
+        if chance < _LEAST_CHANCE:
+            break
+    return chances

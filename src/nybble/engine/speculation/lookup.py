@@ -1,0 +1,72 @@
+"""Drafts that copy what followed the same tokens earlier in the prompt or the reply."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
+
+from nybble.engine.requests import Request
+from nybble.engine.speculation.drafter import HitRate, in_a_row
+from nybble.engine.speculation.ngrams import LONGEST_MATCH, Matcher
+
+# Matches are classed by length. Each class starts from a guess at its hit rate.
+_LENGTHS = (2, 3, 4, 6, 10, LONGEST_MATCH)  # the shortest of each class but the first
+_FIRST_RATES = (0.15, 0.3, 0.45, 0.6, 0.75, 0.88, 0.95)
+_RESUMED = len(_FIRST_RATES)  # the class of a short match that resumes a quotation
+_PRIORS = (*_FIRST_RATES, 0.6)
+_RESUMED_TOKENS = 4
+
+
+class LookupDrafter:
+    """Implements Drafter. It scores its guess at every token, whether or not a step checked it."""
+
+    is_catching_up = False
+
+    def __init__(self) -> None:
+        self._rates = [HitRate(200) for _ in _PRIORS]  # of all requests: a new one's priors
+        self._states: dict[Request, tuple[Matcher, list[HitRate]]] = {}
+
+    def chances(self, request: Request, limit: int) -> list[float]:
+        if request not in self._states:
+            self._states[request] = Matcher(request.tokens), [HitRate(40) for _ in _PRIORS]
+        matcher, rates = self._states[request]
+        while matcher.end < len(request.tokens):
+            has_guess, kind = matcher.source, _classify(matcher, 0)
+            is_hit = matcher.advance()
+            if has_guess:
+                rates[kind].record(is_hit)
+                self._rates[kind].record(is_hit)
+        if not matcher.source:
+            return []
+        kinds = (_classify(matcher, n_ahead) for n_ahead in range(limit))
+        return in_a_row(
+            rates[kind].estimate(self._rates[kind].estimate(_PRIORS[kind])) for kind in kinds
+        )
+
+    def seconds(self, n_tokens: int, longest: int) -> float:
+        return 0.0
+
+    def draft(
+        self, lengths: Mapping[Request, int], n_vocab: int, should_stop: Callable[[], bool]
+    ) -> dict[Request, list[int]]:
+        return {
+            request: self._states[request][0].continuation(length)
+            for request, length in lengths.items()
+        }
+
+    def sweep(self) -> None:
+        for request in [request for request in self._states if not request.pages]:
+            del self._states[request]
+
+    def reset(self) -> None:
+        self._states.clear()
+
+    def close(self) -> None:
+        self.reset()
+
+
+def _classify(matcher: Matcher, n_ahead: int) -> int:
+    length = matcher.length + n_ahead
+    if matcher.is_resumed and length <= _RESUMED_TOKENS:
+        return _RESUMED
+    return bisect_right(_LENGTHS, length)
