@@ -245,6 +245,10 @@ class LLM:
         """The time that each kind of operation has taken in all steps so far."""
         return cast("CpuBackend", self._open().engine.backend).operation_seconds()
 
+    def _weight_counts(self) -> tuple[int, int]:
+        """Of the matrices that can skip weights: those skipped and all, in all steps so far."""
+        return cast("CpuBackend", self._open().engine.backend).weight_counts()
+
     def _open(self) -> Model:
         if (model := self._model) is None:
             raise ClosedError("This model has been closed. Load it again with LLM(...).")

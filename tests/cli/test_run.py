@@ -209,3 +209,18 @@ def test_blank_lines_around_a_prompt_file_are_dropped(nybble, model, llm, tmp_pa
     file = tmp_path / "prompt.txt"
     file.write_text("\n \n  One\n\nTwo\n\t\n\n", encoding="utf-8")
     assert_same(nybble("run", model, "-f", file, *GREEDY), reply(llm, "  One\n\nTwo"))
+
+
+def test_speculation_gives_the_same_reply_and_reports_its_acceptance(nybble, model, llm):
+    for draft in ("lookup", model):
+        out, err = nybble("run", model, "-p", "Hello", *GREEDY, "--speculate", draft)
+        assert_same((out, err), reply(llm, "Hello"))
+        assert re.search(r"tokens/s \| (\d+ of \d+ drafted tokens accepted|nothing drafted)", err)
+
+
+def test_sparsity_reaches_the_model(nybble, model, llm):
+    out, err = nybble("run", model, "-p", "Hello", *GREEDY, "--sparsity", 0.7)
+    with LLM(model, sparsity=0.7) as sparse:
+        assert_same((out, err), reply(sparse, "Hello"))
+    assert out != reply(llm, "Hello").text
+    assert "sparsity 0.7" in err

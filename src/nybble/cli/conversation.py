@@ -63,11 +63,14 @@ class Conversation:
     def _report(self, completion: Completion) -> None:
         timings, n_tokens = completion.timings, len(completion.tokens)
         cached = f" ({timings.cached_tokens} cached)" if timings.cached_tokens else ""
+        drafts = ""
+        if self._llm._settings.speculate:
+            drafts = f" | {describe_drafts(timings.accepted_tokens, timings.drafted_tokens)}"
         terminal.note(
             f"prompt {timings.prompt_tokens} tokens{cached}"
             f"{_rate(timings.prefill_tokens_per_second)} | "
             f"first token {timings.first_token_seconds:.2f} s | "
-            f"reply {n_tokens} tokens{_rate(timings.decode_tokens_per_second)}",
+            f"reply {n_tokens} tokens{_rate(timings.decode_tokens_per_second)}{drafts}",
             dim=True,
         )
         if completion.finish_reason == "length" and n_tokens != self._options.get("max_tokens"):
@@ -75,6 +78,12 @@ class Conversation:
             is_context_full = timings.prompt_tokens + n_tokens >= context
             limit = f"the context of {context:,} tokens" if is_context_full else "the cache budget"
             terminal.note(f"nybble: the reply was cut short: {limit} is full.")
+
+
+def describe_drafts(n_accepted: int, n_drafted: int) -> str:
+    if not n_drafted:
+        return "nothing drafted"
+    return f"{n_accepted:,} of {n_drafted:,} drafted tokens accepted ({n_accepted / n_drafted:.0%})"
 
 
 def _message(role: str, content: str) -> dict[str, str]:

@@ -12,8 +12,9 @@ from nybble.cli import options, terminal
 from nybble.cli.progress import progress_bars
 
 _LEAST_WINDOW = 8
-# The window is the context here, and no chat takes place.
-_LOAD = [option for option in options.LOAD if option.name not in ("context", "chat_template")]
+# The window is the context here, no chat takes place, and nothing is generated.
+_UNUSED = ("context", "chat_template", "speculate")
+_LOAD = [option for option in options.LOAD if option.name not in _UNUSED]
 
 
 @click.command("eval")
@@ -46,7 +47,7 @@ def evaluate(
 
     The text is cut into windows as llama-perplexity cuts it. --quant and the flags after it apply
     to MODEL, which is measured as stored unless --quant is given; auto is what `run` would use.
-    The reference keeps its own weights and runs with float activations.
+    The reference keeps its own weights and runs densely, with float activations.
     """
     if chunks < 1 and chunks != -1:
         raise click.UsageError(f"--chunks is {chunks}. Give 1 or more, or -1 for the whole text.")
@@ -91,7 +92,10 @@ def _rows(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _describe(side: Mapping[str, Any]) -> str:
     weights = "as stored" if side["quant"] == "none" else f"quantized to {side['quant']}"
+    skipping = ", predictors on" if side["predictors"] else ""
+    if side["sparsity"]:
+        skipping = f", sparsity {side['sparsity']:g}"
     return (
         f"{side['name']}: {weights}, {side['bits_per_weight']:.2f} bits a weight, "
-        f"{side['activations']} activations, {side['kv']} KV"
+        f"{side['activations']} activations, {side['kv']} KV{skipping}"
     )

@@ -81,8 +81,10 @@ def _explain_missing_template(system_prompt: str | None) -> None:
 
 def _describe_load(llm: LLM) -> str:
     settings = llm._settings
+    speculate = f" | speculate {settings.speculate}" if settings.speculate else ""
+    sparsity = "" if settings.sparsity is None else f" | sparsity {settings.sparsity:g}"
     return (
         f"loaded in {settings.load_seconds:.2f} s | quant {settings.quant} | "
         f"{settings.isa} kernels | threads: {settings.threads} ({settings.threads_reason}) | "
-        f"context {settings.context:,}"
+        f"context {settings.context:,}{speculate}{sparsity}"
     )

@@ -45,6 +45,7 @@ class Settings:
     load_seconds: float
     n_vocab: int
     weight_bytes: int  # in memory, a draft model's included
+    kv_bytes: int  # that a position takes of the cache budget, likewise
     costs: Costs  # of a dense step
     speculate: str | None  # "lookup", or the draft model's name
     sparsity: float | None  # as asked
@@ -102,6 +103,7 @@ def load(model: str | os.PathLike[str], options: LoadOptions) -> tuple[Model, Se
         load_seconds=perf_counter() - started,
         n_vocab=engine.n_vocab,
         weight_bytes=sum(each.weight_bytes for each in intents),
+        kv_bytes=sum(each.costs.kv_bytes for each in intents),
         costs=intent.costs,
         speculate=speculate,
         sparsity=options.sparsity,

@@ -129,6 +129,8 @@ def test_what_loading_refuses_is_refused(folder, tmp_path):
         (None, {"quant": "int4"}, "Name one"),
         (None, {"threads": 0}, "threads"),
         (folder, {"kv": "int3"}, "kv"),
+        (folder, {"speculate": "lookup"}, "only plain decoding"),
+        (folder, {"sparsity": 0.4}, "only plain decoding"),
         (folder, {"cache_budget": "10"}, "one page"),
         (folder, {"chat_template": "no-such"}, "no-such"),
         (str(tmp_path / "gone.gguf"), {}, "gone.gguf"),

@@ -5,6 +5,8 @@ from dataclasses import asdict
 
 import pytest
 from click.testing import CliRunner
+from support import outside
+from support.reference import mean_kl
 from support.tiny import LLAMA, gguf_metadata, tiny_gguf, tiny_llama
 
 from nybble import LLM, NybbleError
@@ -111,3 +113,25 @@ def test_refusals_come_before_any_loading(model, text, tmp_path, monkeypatch):
 @pytest.mark.parametrize("flag", ["--chunks=0", "--chunks=-2", "-c7", "--chat-template=chatml"])
 def test_flags_that_cannot_work_are_refused(model, text, flag):
     assert flag[:2] in run(model, "--text", text, flag, status=2)
+
+
+def test_sparsity_is_scored_after_a_dense_half_against_a_dense_reference(model, text):
+    arguments = [model, "-f", text, "--reference", model, "-c", 32, "--chunks", 1]
+    report = json.loads(run(*arguments, "--sparsity", 0.5, "--json"))
+    window = list(TEXT.encode()[:32])
+    with LLM(model, quant="none", sparsity=0.5) as llm:
+        sparse, dense = llm._logits(window, n_dense=16), llm.logits(window)
+    assert (sparse != dense).any(axis=1).tolist() == [False] * 16 + [True] * 16
+    assert report["mean_kl"] == pytest.approx(mean_kl(sparse[16:-1], dense[16:-1]), rel=1e-4)
+    assert (report["model"]["sparsity"], report["reference"]["sparsity"]) == (0.5, 0)
+    assert run(*arguments, "--sparsity", 0.5).count("sparsity 0.5") == 1
+    assert "--speculate" in run(*arguments, "--speculate", "lookup", status=2)
+
+
+def test_a_powerinfer_model_is_measured_with_its_predictors_or_without(text):
+    path = outside.shared("data", "checkpoints", "powerinfer", "tiny-relu.powerinfer.gguf")
+    arguments = [path, "-f", text, "--reference", path, "-c", 16, "--chunks", 2, "--json"]
+    on, off = (json.loads(run(*arguments, *more)) for more in ([], ["--sparsity", 0]))
+    used = [report[side]["predictors"] for report in (on, off) for side in ("model", "reference")]
+    assert used == [True, False, False, False]
+    assert on["mean_kl"] > 1e-6 > off["mean_kl"]

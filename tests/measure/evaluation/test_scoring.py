@@ -16,7 +16,11 @@ BIN_ERROR = 10 ** (1 / 2000) - 1  # half a bin of the histogram
 
 def replaying(logits):
     remaining = iter(logits)
-    return SimpleNamespace(logits=lambda window: next(remaining))
+
+    def replay(window, n_dense=None):
+        return next(remaining)
+
+    return SimpleNamespace(logits=replay, _logits=replay)
 
 
 def expected_figures(logits, reference, windows):

@@ -34,6 +34,11 @@ _LEAST_EXCERPT_BYTES = 16_000_000
 def examine(model: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given` holds load options, as LLM takes them."""
     options = options_of_llm(**given)
+    if options.speculate is not None or options.sparsity:
+        raise OptionError(
+            "The doctor predicts only plain decoding. Leave out --speculate and --sparsity, "
+            "and time them with `nybble run`."
+        )
     host = this_host()
     if model is None:
         if unused := [name for name in given if name != "threads"]:

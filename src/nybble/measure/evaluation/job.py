@@ -19,6 +19,7 @@ from nybble.measure.load_options import options_of_llm
 from nybble.models import count_parameters, describe_config
 
 _SPARE_CACHE_TOKENS = 256  # for rounding up to whole pages
+_EXACT_OPTIONS = {"quant": "none", "activations": "float", "sparsity": 0}
 
 
 def evaluate_file(
@@ -34,9 +35,7 @@ def evaluate_file(
     tested, exact = _Side(model, window, load_options), None
     if reference is not None:
         threads = load_options.get("threads")
-        exact = _Side(
-            reference, window, {"quant": "none", "activations": "float", "threads": threads}
-        )
+        exact = _Side(reference, window, _EXACT_OPTIONS | {"threads": threads})
         _check_vocabularies(tested, exact)
     with ExitStack() as stack:
         try:
@@ -74,6 +73,8 @@ class _Side:
             "quant": intent.quant,
             "activations": "float" if is_float else options.activations,
             "kv": options.kv,
+            "sparsity": options.sparsity or 0.0,
+            "predictors": intent.spec.has_predictors and options.sparsity is None,
             "bits_per_weight": 8 * intent.weight_bytes / count_parameters(intent.plan),
         }
         # With more room, the prefix cache would fill up with windows that never come again.

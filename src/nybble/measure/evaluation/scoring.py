@@ -48,6 +48,7 @@ def evaluate(
 ) -> Evaluation:
     """Score the predictions made in the second half of each window, as llama-perplexity does.
 
+    The first half is the prompt, so with sparsity every scored position is sparse.
     There must be a window, of three tokens or more, and the models must share a vocabulary.
     Progress is reported if `windows` has a length.
     """
@@ -103,7 +104,7 @@ def _score_window(llm: LLM, window: list[int], reference: Reference | None) -> N
     It goes row by row, so that every pass over the vocabulary stays in the CPU's cache.
     """
     first = len(window) // 2
-    rows, targets = llm.logits(window)[first:-1], window[first + 1 :]
+    rows, targets = llm._logits(window, n_dense=first)[first:-1], window[first + 1 :]
     if reference is None:
         return np.array(
             [[_Softmax(row).surprise(target) for row, target in zip(rows, targets, strict=True)]]
