@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from engine.fake import Gate, eventually, expected_reply, fake_llm, in_thread, pages_in_use
 
-from nybble.engine.scheduler import MAX_UNREAD
+from nybble.engine.recorder import MAX_UNREAD
 from nybble.errors import ClosedError, ContextOverflowError, NybbleError, ResourceError
 
 MESSAGES = [{"role": "user", "content": "Hi"}]

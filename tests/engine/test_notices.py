@@ -6,7 +6,7 @@ import pytest
 from engine.fake import FakeBackend, fake_llm
 
 from nybble import loading
-from nybble.engine import pace, scheduler
+from nybble.engine import pace, recorder, scheduler
 
 
 class TimedBackend(FakeBackend):
@@ -35,7 +35,7 @@ class TimedBackend(FakeBackend):
 @pytest.fixture
 def backend(monkeypatch):
     backend = TimedBackend()
-    for module in (scheduler, pace):
+    for module in (scheduler, recorder, pace):
         monkeypatch.setattr(module, "perf_counter", lambda: backend.now)
     monkeypatch.setattr(pace, "process_time", lambda: backend.cpu)
     monkeypatch.setattr(pace, "count_major_faults", lambda: backend.n_faults)
@@ -142,7 +142,7 @@ def test_slow_sampling_is_named(llm, backend, notices, monkeypatch):
         backend.now += 0.3
         return 0.0, []
 
-    monkeypatch.setattr(scheduler._core, "log_probabilities", slow)
+    monkeypatch.setattr(recorder._core, "log_probabilities", slow)
     llm.generate("a", max_tokens=50, logprobs=5)
     (notice,) = notices()
     assert "sampling takes 75%" in notice

@@ -118,7 +118,7 @@ def test_logits_that_are_not_numbers_fail_one_call(llm, backend):
 
 def test_rates_count_uncached_tokens_and_not_a_slow_reader(llm, backend, monkeypatch):
     idle = [0]
-    for module in ("llm", "engine.scheduler", "engine.blocking", "engine.reply"):
+    for module in ("llm", "engine.scheduler", "engine.recorder", "engine.blocking", "engine.reply"):
         clock = f"nybble.{module}.perf_counter"
         monkeypatch.setattr(clock, lambda: 1 + idle[0] + backend.n_computed / 4)
     llm.generate([1] * 30, max_tokens=1)

@@ -16,8 +16,8 @@ from engine.fake import (
 
 from nybble import reporting
 from nybble.engine import scheduler
+from nybble.engine.recorder import MAX_UNREAD
 from nybble.engine.roster import MAX_RUNNING
-from nybble.engine.scheduler import MAX_UNREAD
 from nybble.errors import ContextOverflowError, ResourceError
 
 

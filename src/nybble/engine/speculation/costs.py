@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import deque
 from itertools import pairwise
 from math import exp, log
 
 _FIRST_SLOPE = 0.1  # the guess at what each further token adds
+_DOUBT = 0.25  # how far too high the cost of a size that has never run may well be
 _LEAST_WEIGHT = 0.1
 _USUAL_ERROR = 0.15  # a logarithm. A larger one is put down to a stall, once a size is known.
 
@@ -23,7 +25,12 @@ class StepCosts:
         self._n_samples: dict[int, int] = {}
         self._n_steps = 0
         self._compared_at = [-1000] * (max_tokens + 1)
-        self._previous: tuple[int, float] | None = None
+        self._last_size = 0
+        self._last_seconds: deque[float] = deque(maxlen=3)  # of steps in a row of that size
+
+    def hopeful(self, n_tokens: int) -> float:
+        """The relative cost, less a doubt that fades with each measurement."""
+        return self.relative[n_tokens] * (1 - _DOUBT / (1 + self._n_samples.get(n_tokens, 0)) ** 2)
 
     def age(self, n_tokens: int) -> int:
         """Steps since this size was last compared with another."""
@@ -31,15 +38,18 @@ class StepCosts:
 
     def interrupt(self) -> None:
         """The next step is no neighbour of the last."""
-        self._previous = None
+        self._last_seconds.clear()
 
     def record(self, n_tokens: int, seconds: float) -> None:
         if seconds <= 0:  # a clock too coarse to tell
             return
         self._n_steps += 1
-        previous, self._previous = self._previous, (n_tokens, seconds)
-        if previous is not None and previous[0] != n_tokens:
-            self._compare(n_tokens, previous[0], seconds / previous[1])
+        if self._last_seconds and self._last_size != n_tokens:
+            usual = sorted(self._last_seconds)[(len(self._last_seconds) - 1) // 2]
+            self._compare(n_tokens, self._last_size, seconds / usual)
+            self._last_seconds.clear()
+        self._last_size = n_tokens
+        self._last_seconds.append(seconds)
         unit = seconds / self.relative[n_tokens]
         if 0 < self.unit_seconds < unit:
             unit = min(unit, 2 * self.unit_seconds)

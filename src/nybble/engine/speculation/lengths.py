@@ -54,9 +54,13 @@ class LengthChooser:
             gains.append(gains[-1] + chance)
         costs = [relative[n_plain + n] + seconds / unit for n, seconds in enumerate(drafting)]
         rates = [gain / cost for gain, cost in zip(gains, costs, strict=True)]
-        best = rates.index(max(rates))
-        if rates[best] < _LEAST_GAIN * rates[0]:
-            best = 0
+        best = 0
+        if max(rates) >= _LEAST_GAIN * rates[0]:
+            hopeful = self._costs.hopeful
+            best = max(
+                range(1, len(gains)),
+                key=lambda n: gains[n] / (hopeful(n_plain + n) + drafting[n] / unit),
+            )
 
         if (self._credit > 0 or self._is_probe_unfinished) and len(rates) > 1:
             losses = {

@@ -1,0 +1,21 @@
+from pathlib import Path
+
+import pytest
+from support.batches import chat_line, library_replies, replies, write_lines
+
+from nybble.batch.setup import Setup
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "model"])
+def test_speculation_changes_no_reply(job, llm, model, source, output, drafter):
+    lines = [chat_line(i, max_tokens=30, speculate=None if i % 3 else False) for i in range(6)]
+    write_lines(source, lines)
+    job(load={"speculate": drafter if drafter == "lookup" else str(model)})
+    assert replies(output) == library_replies(llm, lines)
+
+
+def test_a_worker_finds_the_draft_model_and_only_sparsity_binds_a_job(model, monkeypatch):
+    monkeypatch.chdir(model.parent)
+    setup = Setup(model.name, {"speculate": model.name, "sparsity": 0.4}, {})
+    assert Path(setup.for_worker(1).load_options["speculate"]) == model
+    assert setup.binding_options() == {"sparsity": 0.4}

@@ -1,0 +1,99 @@
+"""What lookup drafts, and how much is drafted on a simulated clock."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from nybble.engine.options import Options
+from nybble.engine.requests import Request
+from nybble.engine.speculation import LookupDrafter
+from nybble.engine.speculation.costs import StepCosts
+from nybble.engine.speculation.drafter import in_a_row
+from nybble.engine.speculation.lengths import LengthChooser
+from nybble.engine.speculation.ngrams import Matcher
+
+
+def guess(prompt, reply="", n_tokens=4):
+    tokens = list(prompt.encode())
+    matcher = Matcher(tokens)
+    for token in reply.encode():
+        tokens.append(token)
+        matcher.advance()
+    return bytes(matcher.continuation(n_tokens)).decode() if matcher.source else None
+
+
+def test_lookup_takes_the_longest_match_and_then_the_latest():
+    assert guess("abc1234 bc5678 abc") == "1234"
+    assert guess("abc1234 abc5678.abc") == "5678"
+    assert guess("abcdef") is guess("a") is None
+    assert guess("xyzabab", n_tokens=5) == "ababa"
+
+
+def test_lookup_follows_a_quotation_past_repeats_and_edits():
+    assert guess("Qabcdefg1234 abcdefg5678 ", "Qabcdefg") == "1234"
+    assert guess("abcdefg-hijkl hmnop ", "abcdefg+h") == "ijkl"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_match_is_true_and_none_is_missed(seed):
+    rng = random.Random(seed)
+    tokens = [rng.randrange(9) for _ in range(rng.randint(1, 9))]
+    matcher = Matcher(tokens)
+    for _ in range(300):
+        start = rng.randrange(len(tokens))
+        for token in tokens[start : start + rng.randrange(9)] or [rng.randrange(30)]:
+            tokens.append(token)
+            matcher.advance()
+            source, length = matcher.source, matcher.length
+            assert bool(source) == bool(length) == (token in tokens[:-1])
+            assert tokens[source - length : source] == tokens[len(tokens) - length :]
+
+
+def test_lookup_learns_from_guesses_that_nobody_checked():
+    rng, drafter = random.Random(0), LookupDrafter()
+    request = Request(list(range(50)), Options(), context=1000)
+    drafter.chances(request, 1)
+    request.tokens += [rng.randrange(50) for _ in range(200)]
+    assert drafter.chances(request, 1)[0] < 0.1
+    request.tokens += list(range(50)) * 2
+    assert drafter.chances(request, 1)[0] > 0.95
+
+
+def tiled(n_tokens):
+    return 1 + 0.6 * ((n_tokens - 1) // 8) + (0.02 * n_tokens if n_tokens % 8 else 0.1)
+
+
+def simulate(cost, acceptances, draft_cost=0.0):
+    """The lengths chosen for one request, on a machine that stalls and grows slower."""
+    rng, costs = random.Random(0), StepCosts(64)
+    slowness, lengths = 0.01, []
+    chooser = LengthChooser(costs, lambda n_tokens, _: n_tokens * draft_cost * slowness)
+    for acceptance in acceptances:
+        length = chooser.choose({"only": in_a_row([acceptance] * 15)}, 1, 63).get("only", 0)
+        slowness *= 1.001
+        noise = 3 if rng.random() < 0.03 else rng.uniform(0.97, 1.03)
+        costs.record(1 + length, cost(1 + length) * slowness * noise)
+        lengths.append(length)
+    return lengths
+
+
+def speed_up(cost, acceptance, lengths, draft_cost=0.0):
+    n_tokens = sum(acceptance**n for length in lengths for n in range(length + 1))
+    return cost(1) * n_tokens / sum(cost(1 + length) + draft_cost * length for length in lengths)
+
+
+@pytest.mark.parametrize("cost", [tiled, lambda n: n**0.85], ids=["tiled", "sparse"])
+@pytest.mark.parametrize("acceptance", [0.02, 0.4, 0.8, 0.97])
+@pytest.mark.parametrize("draft_cost", [0, 0.4])
+def test_lengths_come_close_to_the_best_fixed_one(cost, acceptance, draft_cost):
+    lengths = simulate(cost, [acceptance] * 1000, draft_cost)
+    best = max(speed_up(cost, acceptance, [length], draft_cost) for length in range(16))
+    assert speed_up(cost, acceptance, lengths, draft_cost) > 0.95 * best
+
+
+def test_useless_drafts_stop_but_for_probes_and_useful_ones_come_back():
+    lengths = simulate(tiled, [0.02] * 1000 + [0.95] * 50, draft_cost=0.2)
+    assert 950 < Counter(lengths[:1000])[0] < 995
+    assert speed_up(tiled, 0.02, lengths[:1000], 0.2) > 0.98
+    assert min(lengths[1000:]) > 0
