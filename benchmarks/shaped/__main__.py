@@ -12,6 +12,8 @@ from .blocks import TYPES
 from .folder import Folder
 from .gguf_file import ARCHITECTURES, GgufFile
 from .packing import PACKINGS
+from .powerinfer_file import FORMAT as POWERINFER
+from .powerinfer_file import PowerInferFile
 from .shapes import SHAPES
 
 _HEADER_BYTES = 1 << 24  # more than any header and tokenizer take
@@ -19,11 +21,14 @@ _HEADER_BYTES = 1 << 24  # more than any header and tokenizer take
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.shaped", description=__doc__)
-    formats = [*PACKINGS, *TYPES]
+    formats = [*PACKINGS, *TYPES, POWERINFER]
     parser.add_argument("shape", choices=SHAPES, metavar="SHAPE", help=", ".join(SHAPES))
     parser.add_argument("format", choices=formats, metavar="FORMAT", help=", ".join(formats))
     parser.add_argument(
-        "out", type=Path, metavar="OUT", help="a new GGUF file for a format in capitals, or folder"
+        "out",
+        type=Path,
+        metavar="OUT",
+        help=f"a new GGUF file for {POWERINFER} or a format in capitals, or else a folder",
     )
     parser.add_argument("--layers", type=int, metavar="N", help="in place of the shape's depth")
     parser.add_argument(
@@ -44,9 +49,13 @@ def main() -> None:
         shape = replace(shape, n_layers=arguments.layers)
     if is_gguf and shape.family not in ARCHITECTURES:
         parser.error(f"{arguments.shape} has no GGUF form here. Use {', '.join(PACKINGS)}.")
+    is_powerinfer = arguments.format == POWERINFER
+    if is_powerinfer and shape.family not in ("llama", "mistral"):
+        parser.error(f"{arguments.shape} has no PowerInfer form here. Use a Llama's shape.")
     if out.exists():
         parser.error(f"{out} exists. Give a new name.")
-    checkpoint = (GgufFile if is_gguf else Folder)(shape, arguments.format)
+    kind = PowerInferFile if is_powerinfer else GgufFile if is_gguf else Folder
+    checkpoint = kind(shape, arguments.format)
     n_bytes = sum(entry.bytes_on_disk(arguments.hollow) for entry in checkpoint.entries)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
