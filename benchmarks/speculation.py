@@ -76,7 +76,7 @@ def main():
     parser.add_argument("--temp", type=float, default=0)
     parser.add_argument("-n", "--tokens", type=int, default=112)
     parser.add_argument("-t", "--threads", type=int)
-    parser.add_argument("-r", "--rounds", type=int, default=3)
+    parser.add_argument("-r", "--rounds", type=int, default=5)
     args = parser.parse_args()
     with ExitStack() as stack:
 

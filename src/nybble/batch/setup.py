@@ -42,7 +42,7 @@ class Setup:
         if template := self._template_file():
             options["chat_template"] = str(template.absolute())
         if options.get("speculate") not in (None, "lookup"):
-            options["speculate"] = _absolute(options["speculate"])
+            options["speculate"] = _absolute(self.load_options["speculate"])
         return replace(self, model=_absolute(self.model), load_options=options)
 
     def fingerprint(self) -> str:
