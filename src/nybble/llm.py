@@ -245,7 +245,7 @@ class LLM:
         """The time that each kind of operation has taken in all steps so far."""
         return cast("CpuBackend", self._open().engine.backend).operation_seconds()
 
-    def _weight_counts(self) -> tuple[int, int]:
+    def _weight_counts(self) -> tuple[float, float]:
         """Of the matrices that can skip weights: those skipped and all, in all steps so far."""
         return cast("CpuBackend", self._open().engine.backend).weight_counts()
 

@@ -50,12 +50,12 @@ def form_intent(checkpoint: Checkpoint, options: LoadOptions) -> Intent:
         _check_sparse_model(spec, checkpoint.name)
     context = _choose_context(options.context, spec, checkpoint.name)
     plan = build_plan(spec, checkpoint, context, predictors=options.sparsity != 0)
-    quant = resolve_quant(options.quant, checkpoint, count_parameters(plan), options.activations)
-    storages = choose_storage(plan, quant)
     if options.sparsity:
         plan = with_sparsity(plan, options.sparsity)
-        if options.activations == "float":
-            _check_float_weights(plan, storages, checkpoint)
+    quant = resolve_quant(options.quant, checkpoint, count_parameters(plan), options.activations)
+    storages = choose_storage(plan, quant)
+    if options.sparsity and options.activations == "float":
+        _check_float_weights(plan, storages, checkpoint)
     weight_bytes, costs = packed_bytes(storages), count_costs(plan, storages, options.kv)
     cache_bytes = context * costs.kv_bytes
     if options.cache_budget is not None:
