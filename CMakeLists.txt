@@ -44,13 +44,17 @@ else()
 endif()
 add_library(nybble_core STATIC
   core/formats/grouped.cpp
+  core/formats/rearrange.cpp
   core/formats/repack.cpp
   core/runtime/attention_job.cpp
+  core/runtime/band_job.cpp
   core/runtime/dispatch.cpp
   core/runtime/experts_job.cpp
+  core/runtime/gated_job.cpp
   core/runtime/interpreter.cpp
   core/runtime/kv_pages.cpp
   core/runtime/os_${os}.cpp
+  core/runtime/prepared_inputs.cpp
   core/runtime/probes.cpp
   core/runtime/product_job.cpp
   core/runtime/program.cpp

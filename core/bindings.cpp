@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "formats/grouped.h"
+#include "formats/rearrange.h"
 #include "formats/repack.h"
 #include "runtime/dispatch.h"
 #include "runtime/interpreter.h"
@@ -92,21 +93,27 @@ struct Model {
 
 using ChunkTuple = std::tuple<std::vector<int>, int, std::vector<int>, int>;
 
-bool step(Model& model, std::vector<ChunkTuple> tuples, Array<float, 2> logits,
-          nb::handle should_stop) {
+void begin(Model& model, std::vector<ChunkTuple> tuples, Array<float, 2> logits,
+           const std::vector<int>& n_prompts) {
   Interpreter& interpreter = model.idle();
   require(logits.shape(1) == size_t(interpreter.n_vocab()), "the logits have the wrong width");
+  require(n_prompts.empty() || n_prompts.size() == tuples.size(), "each chunk needs a prompt");
   std::vector<Chunk> chunks;
   for (auto& [tokens, start, pages, n_logits] : tuples) {
     chunks.push_back({std::move(tokens), start, std::move(pages), n_logits});
+    if (!n_prompts.empty()) chunks.back().n_dense = n_prompts[chunks.size() - 1];
   }
+  interpreter.begin(chunks, {logits.data(), logits.size()});
+}
 
+bool run(Model& model, int first_operation, int end_operation, nb::handle should_stop) {
+  Interpreter& interpreter = model.idle();
   std::exception_ptr error;
   bool finished = false;
   model.stepping_process = os::process_id();
   try {
     WithoutGil unlocked;
-    finished = interpreter.step(chunks, {logits.data(), logits.size()}, [&] {
+    finished = interpreter.run(first_operation, end_operation, [&] {
       bool stop = true;
       unlocked.briefly_with_gil([&] {
         try {
@@ -126,13 +133,28 @@ bool step(Model& model, std::vector<ChunkTuple> tuples, Array<float, 2> logits,
   return finished;
 }
 
-Matrix checked_shape(Layout layout, int n_out, int n_in, int block_groups, Layout scale_type) {
+bool step(Model& model, std::vector<ChunkTuple> tuples, Array<float, 2> logits,
+          nb::handle should_stop, const std::vector<int>& n_prompts) {
+  begin(model, std::move(tuples), logits, n_prompts);
+  return run(model, 0, model.interpreter.n_operations(), should_stop);
+}
+
+auto view_rows(Model& model, int buffer) {
+  const Interpreter& interpreter = model.idle();
+  const Rows& rows = interpreter.buffer(buffer);
+  return nb::ndarray<nb::numpy, float, nb::ndim<2>>(
+      rows.data, {size_t(interpreter.n_rows()), size_t(rows.width)}, nb::find(model),
+      {int64_t(rows.stride), 1});
+}
+
+Matrix checked_shape(Layout layout, int n_out, int n_in, int block_groups, Layout scale_type,
+                     Placement placement, int band_rows = kSliceRows) {
   require(n_out > 0 && n_in > 0 && std::max(n_out, n_in) <= 1 << 24,
           "a matrix's size is out of range");
   require(
       block_groups > 0 && kMostBlockGroups % block_groups == 0 && traits_of(scale_type).is_float,
       "a block's shape is out of range");
-  return shape_matrix(layout, n_out, n_in, block_groups, scale_type);
+  return placed(shape_matrix(layout, n_out, n_in, block_groups, scale_type), placement, band_rows);
 }
 
 void round_columns(Array<const float, 2> weights, Vector importance,
@@ -194,13 +216,20 @@ void bind_weights(nb::module_& m) {
       .value("signed", Packing::kSigned)
       .value("nf4", Packing::kHighNibbleFirst)
       .value("awq", Packing::kAwq);
+  nb::enum_<Placement>(m, "Placement")
+      .value("strips", Placement::kStrips)
+      .value("by_input", Placement::kByInput)
+      .value("transposed", Placement::kTransposed)
+      .value("by_output", Placement::kByOutput);
   m.attr("STRIP_ROWS") = kStripRows;
+  m.attr("SLICE_ROWS") = kSliceRows;
+  m.attr("MAX_BAND_ROWS") = kMostBandRows;
   m.def("lossless_layout",
         [](std::string_view encoding) { return find_encoding(encoding).layout; });
-  m.def("matrix_bytes",
-        [](Layout layout, int n_out, int n_in, int block_groups, Layout scale_type) {
-          return matrix_bytes(checked_shape(layout, n_out, n_in, block_groups, scale_type));
-        });
+  m.def("matrix_bytes", [](Layout layout, int n_out, int n_in, int block_groups, Layout scale_type,
+                           Placement placement) {
+    return matrix_bytes(checked_shape(layout, n_out, n_in, block_groups, scale_type, placement));
+  });
   m.def("allocate", [](size_t n_bytes) {
     auto* memory = new Memory(n_bytes);
     nb::capsule owner(memory, [](void* owned) noexcept { delete static_cast<Memory*>(owned); });
@@ -211,15 +240,16 @@ void bind_weights(nb::module_& m) {
       .def(
           "__init__",
           [](Matrix* self, Layout layout, int n_out, int n_in, int block_groups, Layout scale_type,
-             Array<uint8_t, 1> storage) {
-            Matrix matrix = checked_shape(layout, n_out, n_in, block_groups, scale_type);
+             Placement placement, Array<uint8_t, 1> storage, int band_rows) {
+            Matrix matrix =
+                checked_shape(layout, n_out, n_in, block_groups, scale_type, placement, band_rows);
             matrix.data = storage.data();
             require(storage.size() == matrix_bytes(matrix) && uintptr_t(matrix.data) % 4 == 0,
                     "the storage does not fit the matrix");
             new (self) Matrix(matrix);
           },
-          "layout"_a, "n_out"_a, "n_in"_a, "block_groups"_a, "scale_type"_a,
-          "storage"_a.noconvert())
+          "layout"_a, "n_out"_a, "n_in"_a, "block_groups"_a, "scale_type"_a, "placement"_a,
+          "storage"_a.noconvert(), "band_rows"_a = kSliceRows)
       .def(
           "set_order",
           [](Matrix& self, Array<const int32_t, 1> order, int source_width) {
@@ -246,6 +276,22 @@ void bind_weights(nb::module_& m) {
                           matrix, given);
           },
           "matrix"_a, "first_row"_a, "encoding"_a, "rows"_a, "energies"_a = nb::none())
+      .def("rearrange",
+           [](Workers& self, const Matrix& strips, const Matrix& target) {
+             const WithoutGil unlocked;
+             rearrange(self.kernels, self.pool, strips, target);
+           })
+      .def("read_strip",
+           [](Workers& self, const Matrix& matrix, int strip) {
+             require(matrix.placement == Placement::kStrips && strip >= 0 &&
+                         strip < count_strips(matrix),
+                     "no such strip");
+             std::vector<float> values(size_t(matrix.n_groups) * kGroupSize * kStripRows);
+             self.kernels.read_strip(matrix, strip, values.data());
+             return nb::ndarray<nb::numpy, float, nb::ndim<2>>(values.data(),
+                                                               {size_t(matrix.n_in), kStripRows})
+                 .cast();
+           })
       .def("repack_grouped", [](Workers& self, const Matrix& matrix, Packing packing,
                                 nb::ndarray<const uint32_t, nb::ndim<2>, nb::device::cpu> words,
                                 Array<const uint8_t, 2> scales, Array<const uint8_t, 2> offsets) {
@@ -296,18 +342,28 @@ void bind_program(nb::module_& m) {
           "__init__",
           [](Projection* self, Matrix weight, int out, OptionalVector bias, Activation activation,
              std::optional<Matrix> gate, OptionalVector gate_bias, bool accumulate, float clip,
-             float soft_cap, OptionalVector factors) {
+             float soft_cap, OptionalVector factors, bool rectified) {
             new (self) Projection{
-                weight,     out,  copy_of(bias), activation,      gate, copy_of(gate_bias),
-                accumulate, clip, soft_cap,      copy_of(factors)};
+                weight,     out,  copy_of(bias), activation,       gate,     copy_of(gate_bias),
+                accumulate, clip, soft_cap,      copy_of(factors), rectified};
           },
           "weight"_a, "out"_a, "bias"_a = nb::none(), "activation"_a = Activation::kNone,
           "gate"_a = nb::none(), "gate_bias"_a = nb::none(), "accumulate"_a = false,
-          "clip"_a = 0.0f, "soft_cap"_a = 0.0f, "factors"_a = nb::none());
+          "clip"_a = 0.0f, "soft_cap"_a = 0.0f, "factors"_a = nb::none(), "rectified"_a = false);
   nb::class_<Experts>(m, "Experts")
       .def(nb::init<int, int, int, std::vector<Projection>, std::vector<Projection>, int, bool,
                     bool>());
-  nb::class_<Linear>(m, "Linear").def(nb::init<int, std::vector<Projection>, bool>());
+  nb::class_<Gating>(m, "Gating").def(nb::init<int, float>());
+  nb::class_<Linear>(m, "Linear")
+      .def(
+          "__init__",
+          [](Linear* self, int source, std::vector<Projection> projections, bool float_input,
+             int n_dropped, OptionalVector importance, std::optional<Gating> gating) {
+            new (self) Linear{source,    std::move(projections), float_input,
+                              n_dropped, copy_of(importance),    gating};
+          },
+          "source"_a, "projections"_a, "float_input"_a, "n_dropped"_a, "importance"_a.none(),
+          "gating"_a.none());
   nb::class_<StoreKV>(m, "StoreKV")
       .def(nb::init<int, int, int, std::optional<int>>(), "key"_a, "value"_a, "slot"_a,
            "rope"_a.none());
@@ -339,7 +395,14 @@ void bind_model(nb::module_& m) {
       .def("free_page", [](Model& self, int page) { self.idle().pages().free(page); })
       .def("copy_page", [](Model& self, int from, int to) { self.idle().pages().copy(from, to); })
       .def("operation_seconds", [](Model& self) { return self.idle().operation_seconds(); })
-      .def("step", &step, "chunks"_a, "logits"_a.noconvert(), "should_stop"_a);
+      .def("step", &step, "chunks"_a, "logits"_a.noconvert(), "should_stop"_a, "n_prompts"_a)
+      .def("begin", &begin, "chunks"_a, "logits"_a.noconvert(), "n_prompts"_a)
+      .def("run", &run)
+      .def("rows", &view_rows)
+      .def("weight_counts", [](Model& self) {
+        const WeightCounts& counts = self.idle().weight_counts();
+        return std::pair(counts.n_unread, counts.n_weights);
+      });
 }
 
 void bind_sampling(nb::module_& m) {

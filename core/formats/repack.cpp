@@ -200,6 +200,7 @@ bool repack(const KernelSet& kernels, ThreadPool& pool, const EncodingInfo& enco
             std::span<const float> energies) {
   const bool quantizes = traits_of(encoding.layout).is_float && can_quantize_to(matrix);
   require(matrix.layout == encoding.layout || quantizes, "the layout cannot hold this encoding");
+  require(matrix.placement == Placement::kStrips, "only strips can be filled from a file");
   require(matrix.n_in % encoding.block_weights == 0, "a row is not made of whole blocks");
   const size_t row_bytes = size_t(matrix.n_in / encoding.block_weights) * encoding.block_bytes;
   require(first_row >= 0 && first_row < matrix.n_out && first_row % kStripRows == 0 &&

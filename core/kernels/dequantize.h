@@ -58,6 +58,14 @@ static void dequantize(const Matrix& matrix, int strip, int first_group, int n_g
   });
 }
 
+static void read_strip(const Matrix& matrix, int strip, float* out) {
+  if (!traits_of(matrix.layout).is_float) return dequantize(matrix, strip, 0, matrix.n_groups, out);
+  with_float_elements(matrix.layout, matrix.data + strip * matrix.strip_bytes, [&](auto* data) {
+    const size_t n = size_t(matrix.n_groups) * kGroupSize * kStripRows;
+    for (size_t i = 0; i < n; i += kLanes) store(out + i, widen(data + i));
+  });
+}
+
 static void gather(const Matrix& matrix, int row, bool accumulate, float* out, uint8_t* scratch) {
   const int strip = row / kStripRows, column = row % kStripRows;
   float* floats = reinterpret_cast<float*>(scratch);

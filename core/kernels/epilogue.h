@@ -52,6 +52,7 @@ static void finish(const Epilogue& epilogue, int strip, const StripSums sums,
       if (gate_sums) {
         Floats gate = load<Floats>(gate_sums[t] + i);
         if (e.gate_bias) gate += load<Floats>(e.gate_bias + first + i);
+        if (e.rectified) y = activate(Activation::kRelu, y);
         y *= activate(e.activation, gate);
       } else {
         y = activate(e.activation, y);

@@ -5,7 +5,7 @@
 // path through a kernel does the float operations of one result in the same order.
 #pragma once
 
-#include "kernels/layout.h"
+#include "kernels/placement.h"
 
 namespace nybble {
 
@@ -48,10 +48,28 @@ struct Epilogue {
   float soft_cap;
   const float* factors;
   bool accumulate;
+  bool rectified;  // with a gate: ReLU applies to the other factor
 };
 
 using StripSums = float[kMaxTokens + kSpareTokens][kStripRows];
 constexpr size_t kUnpackBytes = 40 * 1024;
+
+// One token's inputs that are not zero, in quads. For a matrix that takes rounded inputs, no quad
+// spans two scales.
+struct InputList {
+  int n_active;
+  int n_listed;      // with the zeros that fill quads
+  int32_t* indices;  // this and the next have list_capacity
+  void* values;      // floats, or int8
+  int32_t* ends;     // of each group in the list, or of each half if halves have scales
+  uint8_t* rounded;  // rounded_input_bytes for one token
+};
+
+constexpr int kSpareInputs = 32;  // for prefetching
+static constexpr int list_capacity(const Matrix& matrix) {
+  return matrix.n_groups * kGroupSize + kSpareInputs;
+}
+constexpr size_t kBandScratchBytes = 3 * kMostBandRows * sizeof(float);
 
 constexpr int kMostQuantizedGroups = 2;  // in a block that is quantized from floats
 
@@ -171,7 +189,8 @@ struct KernelSet {
 
   // Rounds one token of `input` for matrices shaped like this one.
   void (*round_input)(const Input& input, int token, const Matrix& matrix);
-  // sums[t] = (token first_token + t) . (strip's rows). `scratch` has kUnpackBytes.
+  // sums[t] = (token first_token + t) . (strip's rows). `scratch` has kUnpackBytes. The matrix
+  // is in strips, or in bands that take floats.
   void (*multiply)(const Matrix& matrix, int strip, const Input& input, int first_token,
                    int n_tokens, StripSums sums, uint8_t* scratch);
   // Writes a strip's columns of n_tokens rows. `gate_sums` may be null.
@@ -180,6 +199,18 @@ struct KernelSet {
   // out = (or +=) one row of the matrix.
   void (*gather)(const Matrix& matrix, int row, bool accumulate, float* out, uint8_t* scratch);
   void (*normalize)(const Normalization& norm, const float* x, int width, float* out);
+  // Fills `out` with a float strip, [padded n_in][32].
+  void (*read_strip)(const Matrix& matrix, int strip, float* out);
+
+  // out = x, but for up to n_dropped inputs of the least |x * importance|. All three are padded.
+  void (*thin)(const float* x, const float* importance, int width, int n_dropped, float* out);
+  void (*list_inputs)(const Rows& row, const Matrix& matrix, InputList& list);
+  // sums = list . (band's rows). `scratch` has kBandScratchBytes.
+  void (*multiply_band)(const Matrix& matrix, int band, const InputList& list, float* sums,
+                        uint8_t* scratch);
+  // One slice of a quantized matrix, from strips to bands and back.
+  void (*spread_slice)(const Matrix& strips, int slice, const Matrix& banded);
+  void (*restore_slice)(const Matrix& banded, int slice, uint8_t* strips);
 
   void (*store_kv)(const HeadLayout& head, const float* key, const float* value,
                    const Rotation& rotation, uint8_t* page_head, int slot);

@@ -29,6 +29,7 @@ constexpr int kLineBytes = 64;
 constexpr int kGroupSize = 32;
 constexpr int kQuadsPerGroup = 8;
 constexpr int kMostBlockGroups = 8;
+constexpr int kSliceRows = 8 * kLineBytes;  // so that an input's codes fill whole lines
 
 // clang-format off
 enum class Layout {
@@ -130,6 +131,8 @@ static constexpr BlockShape shape_block(Layout layout, int n_groups = 1,
           smalls,   codes,      codes + n_groups * traits.bits * kLineBytes};
 }
 
+enum class Placement { kStrips, kByInput, kTransposed, kByOutput };  // see placement.h
+
 struct Matrix {
   Layout layout;
   int n_out;
@@ -141,6 +144,8 @@ struct Matrix {
   // Unless null: for each input, its index in the source row, or -1 for a zero.
   const int32_t* order = nullptr;
   int source_width;
+  Placement placement = Placement::kStrips;
+  int band_rows = 0;
 };
 
 static constexpr Matrix shape_matrix(Layout layout, int n_out, int n_in, int block_groups = 1,
@@ -159,8 +164,12 @@ static constexpr Matrix shape_matrix(Layout layout, int n_out, int n_in, int blo
 static constexpr int count_strips(const Matrix& matrix) {
   return divide_up(matrix.n_out, kStripRows);
 }
+static constexpr bool is_banded(const Matrix& matrix) {
+  return matrix.placement == Placement::kByInput || matrix.placement == Placement::kTransposed;
+}
 static constexpr size_t matrix_bytes(const Matrix& matrix) {
-  return count_strips(matrix) * matrix.strip_bytes;
+  const int n_rows = round_up(matrix.n_out, is_banded(matrix) ? kSliceRows : kStripRows);
+  return n_rows / kStripRows * matrix.strip_bytes;
 }
 
 // `panel` counts from the matrix's first.

@@ -1,9 +1,11 @@
-// A strip of a matrix times some tokens.
+// A strip of a matrix times some tokens, or a band times one.
 #pragma once
 
 #include "kernels/dequantize.h"
 #include "kernels/integer_tile.h"
 #include "kernels/round_input.h"
+#include "kernels/sparse/coded_band.h"
+#include "kernels/sparse/float_band.h"
 #include "kernels/unpacked_block.h"
 
 namespace nybble::NYBBLE_ISA {
@@ -76,7 +78,7 @@ static void multiply_unrounded(const Matrix& matrix, int strip, const Rows& rows
                        .out_stride = kStripRows,
                        .accumulate = false,
                        .upcoming = scratch};
-  if (traits_of(matrix.layout).is_float) {
+  if (traits_of(matrix.layout).is_float && !is_banded(matrix)) {
     const uint8_t* data = matrix.data + strip * matrix.strip_bytes;
     product.upcoming = data + kPrefetchBytes;
     return with_float_elements(matrix.layout, data, [&](const auto* weights) {
@@ -85,8 +87,12 @@ static void multiply_unrounded(const Matrix& matrix, int strip, const Rows& rows
   }
   const int chunk = max(kFloatChunk / kGroupSize, matrix.block.n_groups);
   for (int group = 0; group < matrix.n_groups; group += chunk) {
-    dequantize(matrix, strip, group, min(chunk, matrix.n_groups - group), scratch);
     product.depth = min(chunk * kGroupSize, matrix.n_in - group * kGroupSize);
+    if (is_banded(matrix)) {
+      read_band_strip(matrix, strip, group * kGroupSize, product.depth, scratch);
+    } else {
+      dequantize(matrix, strip, group, min(chunk, matrix.n_groups - group), scratch);
+    }
     multiply_in_tiles<float>(product, scratch);
     product.x += product.depth;
     product.accumulate = true;
@@ -105,6 +111,20 @@ static void multiply(const Matrix& matrix, int strip, const Input& input, int fi
     } else {
       multiply_many<kLayout>(matrix, strip, input, first_token, n_tokens, sums, scratch);
     }
+  });
+}
+
+static void multiply_band(const Matrix& matrix, int index, const InputList& list, float* sums,
+                          uint8_t* scratch) {
+  const Band band = find_band(matrix, index);
+  __builtin_memset(sums, 0, band.n_rows * sizeof(float));
+  if (takes_floats(matrix)) {
+    return with_run_layout(
+        matrix.layout, [&]<Layout kLayout>() { multiply_float_band<kLayout>(band, list, sums); });
+  }
+  with_quantized_layout(matrix.layout, [&]<Layout kLayout>() {
+    multiply_coded_band<kLayout>(matrix, band, list, sums,
+                                 *reinterpret_cast<BandScratch*>(scratch));
   });
 }
 

@@ -22,7 +22,7 @@ class ExpertsJob {
   // A row for each choice, with those of one expert together.
   struct Table {
     void fit(int n_rows, int width);
-    Rows from(int row) const { return {rows.data + row * rows.stride, rows.stride, rows.width}; }
+    Rows from(int row) const { return rows_from(rows, row); }
     Memory memory;
     Rows rows = {};
   };

@@ -24,7 +24,9 @@ Interpreter::Interpreter(Program program, const KernelSet& kernels, ThreadPool& 
   int head_size = 1;
   for (const KVSlot& slot : program_.slots) head_size = std::max(head_size, slot.head_size);
   for (int thread = 0; thread < pool.n_threads(); ++thread) {
-    workspace_.scratch.emplace_back(sizeof(ThreadScratch) + attention_scratch_bytes(head_size));
+    workspace_.scratch.emplace_back(
+        sizeof(ThreadScratch) + std::max(attention_scratch_bytes(head_size), kBandScratchBytes));
+    workspace_.scratch.back().as<ThreadScratch>()->thread = thread;
   }
 }
 
@@ -44,13 +46,12 @@ void Interpreter::set_rows(std::span<const Chunk> chunks, size_t n_logit_rows) {
   require(n_tokens <= kMaxTokens, "a step has too many tokens");
   require(n_logits <= n_logit_rows, "the logits do not fit their array");
 
-  workspace_.rows.clear();
   uint8_t* const* page_table = page_tables_.data();
   for (const Chunk& chunk : chunks) {
     const int n = int(chunk.tokens.size());
     for (int i = 0; i < n; ++i) {
-      workspace_.rows.push_back(
-          {chunk.tokens[i], chunk.start + i, page_table, i >= n - chunk.n_logits});
+      workspace_.rows.push_back({chunk.tokens[i], chunk.start + i, page_table,
+                                 i >= n - chunk.n_logits, chunk.start + i >= chunk.n_dense});
     }
     page_table += chunk.pages.size();
   }
@@ -58,15 +59,27 @@ void Interpreter::set_rows(std::span<const Chunk> chunks, size_t n_logit_rows) {
 
 bool Interpreter::step(std::span<const Chunk> chunks, std::span<float> logits,
                        const std::function<bool()>& should_stop) {
-  using Clock = StopCheck::Clock;
+  begin(chunks, logits);
+  return run(0, n_operations(), should_stop);
+}
+
+void Interpreter::begin(std::span<const Chunk> chunks, std::span<float> logits) {
   workspace_.pool.restart_if_forked();
+  workspace_.rows.clear();
   set_rows(chunks, logits.size() / n_vocab());
   workspace_.buffers[program_.logits].data = logits.data();
-  workspace_.stop.start(should_stop);
+  static const std::function<bool()> kNever = [] { return false; };
+  workspace_.stop.start(kNever);
   attention_.compute_rotations(workspace_);
+}
 
+bool Interpreter::run(int first_operation, int end_operation,
+                      const std::function<bool()>& should_stop) {
+  using Clock = StopCheck::Clock;
+  require(first_operation >= 0 && end_operation <= n_operations(), "no such operations");
+  workspace_.stop.start(should_stop);
   Clock::time_point started = Clock::now();
-  for (size_t i = 0; i < program_.operations.size() && workspace_.n_rows() > 0; ++i) {
+  for (int i = first_operation; i < end_operation && workspace_.n_rows() > 0; ++i) {
     std::visit([this](const auto& op) { run(op); }, program_.operations[i]);
     const Clock::time_point now = Clock::now();
     operation_seconds_[i] += std::chrono::duration<double>(now - started).count();
@@ -108,13 +121,40 @@ void Interpreter::run(const Norm& op) {
   });
 }
 
+Rows Interpreter::thinned(const Linear& op) {
+  const Rows& source = workspace_.buffers[op.source];
+  if (op.n_dropped == 0 || std::ranges::none_of(workspace_.rows, &Row::sparse)) return source;
+  const size_t n_bytes = kMaxTokens * source.stride * sizeof(float);
+  if (thinned_.n_bytes() < n_bytes) thinned_ = Memory(n_bytes);
+  const Rows out{thinned_.as<float>(), source.stride, source.width};
+  workspace_.for_each_row([&](int row, ThreadScratch&) {
+    const float* x = rows_from(source, row).data;
+    float* kept = rows_from(out, row).data;
+    if (workspace_.rows[row].sparse) {
+      workspace_.kernels.thin(x, op.importance.data(), source.width, op.n_dropped, kept);
+    } else {
+      std::copy_n(x, round_up(source.width, kGroupSize), kept);
+    }
+  });
+  return out;
+}
+
 void Interpreter::run(const Linear& op) {
+  const Rows source = thinned(op);
   products_.clear();
   for (const Projection& projection : op.projections) {
-    products_.push_back({&projection, workspace_.buffers[op.source],
-                         workspace_.buffers[projection.out], workspace_.n_rows()});
+    products_.push_back({&projection, source, workspace_.buffers[projection.out], n_rows()});
+    if (projection.weight.placement == Placement::kStrips) continue;
+    weight_counts_.n_weights +=
+        (projection.gate ? 2.0 : 1.0) * projection.weight.n_out * source.width * n_rows();
   }
-  product_job_.run(products_, op.float_input, workspace_);
+  if (op.gating) {
+    weight_counts_.n_unread += gated_job_.run(products_[0], *op.gating, op.float_input, workspace_);
+  } else if (BandJob::suits(products_, op.float_input)) {
+    weight_counts_.n_unread += band_job_.run(products_, workspace_);
+  } else {
+    product_job_.run(products_, op.float_input, workspace_);
+  }
 }
 
 void Interpreter::run(const KeepWanted& op) {

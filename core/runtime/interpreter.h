@@ -1,19 +1,29 @@
 #pragma once
 
+#include <limits>
 #include <span>
 #include <vector>
 
 #include "runtime/attention_job.h"
+#include "runtime/band_job.h"
 #include "runtime/experts_job.h"
+#include "runtime/gated_job.h"
 
 namespace nybble {
 
 // One sequence's share of a step.
 struct Chunk {
   std::vector<int> tokens;
-  int start;               // the first token's position
-  std::vector<int> pages;  // for every position up to the last token's
-  int n_logits;            // for the last tokens
+  int start;                                      // the first token's position
+  std::vector<int> pages;                         // for every position up to the last token's
+  int n_logits;                                   // for the last tokens
+  int n_dense = std::numeric_limits<int>::max();  // the first sparse position
+};
+
+// Of the matrices that can skip weights, summed over all tokens so far.
+struct WeightCounts {
+  double n_unread = 0;
+  double n_weights = 0;
 };
 
 // Runs a Program, one step at a time. Not thread-safe.
@@ -29,11 +39,20 @@ class Interpreter {
   bool step(std::span<const Chunk> chunks, std::span<float> logits,
             const std::function<bool()>& should_stop);
 
+  // A step in pieces. `logits` must last until the last piece has run.
+  void begin(std::span<const Chunk> chunks, std::span<float> logits);
+  bool run(int first_operation, int end_operation, const std::function<bool()>& should_stop);
+  int n_operations() const { return int(program_.operations.size()); }
+  int n_rows() const { return workspace_.n_rows(); }
+  const Rows& buffer(int index) const { return workspace_.buffers.at(index); }
+
+  const WeightCounts& weight_counts() const { return weight_counts_; }
   // The time that each operation has taken in all steps so far.
   const std::vector<double>& operation_seconds() const { return operation_seconds_; }
 
  private:
   void set_rows(std::span<const Chunk> chunks, size_t n_logit_rows);
+  Rows thinned(const Linear& op);
   void run(const Embed& op);
   void run(const Norm& op);
   void run(const Linear& op);
@@ -45,7 +64,11 @@ class Interpreter {
   const Program program_;
   Workspace workspace_;
   ProductJob product_job_;
+  BandJob band_job_;
+  GatedJob gated_job_;
   std::vector<Product> products_;
+  Memory thinned_;
+  WeightCounts weight_counts_;
   ExpertsJob experts_;
   AttentionJob attention_;
   std::vector<Memory> buffer_memory_;

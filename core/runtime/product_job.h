@@ -3,50 +3,37 @@
 #include <span>
 #include <vector>
 
-#include "runtime/workspace.h"
+#include "runtime/prepared_inputs.h"
 
 namespace nybble {
 
-struct Product {
-  const Projection* projection;
-  Rows source;
-  Rows out;
-  int n_tokens;
-};
-
-// Runs several products at once: prepares each source once for each form that its matrices want,
-// then shares out the strips of all of them as one job.
+// Runs several products at once, and shares out the strips of all of them as one job. It reads
+// every weight. A quantized matrix placed by input is turned back into strips, a slice at a time.
 class ProductJob {
  public:
   void run(std::span<const Product> products, bool float_input, Workspace& workspace);
 
  private:
-  struct Prepared {
-    const float* source;
-    size_t source_stride;
-    const Matrix* matrix;  // the first that wants it
-    bool is_rounded;
-    Input input;
-  };
   struct Task {
-    int weight_input;  // in prepared_
+    int weight_input;  // in inputs_
     int gate_input;
     int block_tokens;
+    int n_blocks;
+    int run_strips;  // these take every block of tokens before the next strips do
     int end_item;
   };
-  struct TokenRange {
-    int prepared;
-    int first_token;
+  // The slice that a thread last restored.
+  struct Restored {
+    Memory memory;
+    const uint8_t* matrix = nullptr;
+    int slice = 0;
   };
 
-  int request_input(const Product& product, const Matrix& matrix, bool float_input);
-  void place_inputs();
-  void prepare_inputs(Workspace& workspace);
+  void make_room(const Matrix& matrix, bool is_gate, int n_threads);
 
-  std::vector<Prepared> prepared_;
-  std::vector<Task> tasks_;  // for each product
-  std::vector<TokenRange> ranges_;
-  Memory storage_;
+  PreparedInputs inputs_;
+  std::vector<Task> tasks_;         // for each product
+  std::vector<Restored> restored_;  // [thread][weight, gate]
 };
 
 }  // namespace nybble

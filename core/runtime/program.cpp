@@ -10,7 +10,9 @@ class Checker {
   explicit Checker(const Program& program) : program_(program) {}
 
   void operator()(Embed& op) const {
-    require(op.table.n_in == width(op.out) && !op.table.order, "a table does not fit its buffer");
+    require(op.table.n_in == width(op.out) && !op.table.order &&
+                op.table.placement == Placement::kStrips,
+            "a table does not fit its buffer");
   }
 
   void operator()(Norm& op) const {
@@ -26,7 +28,19 @@ class Checker {
     for (Projection& projection : op.projections) {
       require(projection.out != op.source, "a projection overwrites its source");
       require(projection.out != program_.logits || rows_dropped_, "logits precede KeepWanted");
-      fit(projection, width(op.source), program_.buffer_widths.at(projection.out));
+      fit(projection, width(op.source), program_.buffer_widths.at(projection.out),
+          op.gating.has_value());
+    }
+    require(!op.projections.empty(), "a Linear has no projection");
+    require(op.n_dropped >= 0 && op.n_dropped < width(op.source) &&
+                (op.n_dropped == 0 || !op.importance.empty()),
+            "a sparsity is out of range");
+    pad(op.importance, width(op.source));
+    if (op.gating) {
+      const Projection& only = op.projections[0];
+      require(op.projections.size() == 1 && !only.accumulate && only.out != op.gating->scores &&
+                  width(op.gating->scores) == only.weight.n_out,
+              "a gating does not fit its projection");
     }
   }
 
@@ -76,10 +90,13 @@ class Checker {
     return slot;
   }
 
-  static void fit(Projection& projection, int n_in, int n_out) {
+  static void fit(Projection& projection, int n_in, int n_out, bool is_gated = false) {
     for (const Matrix& matrix : {projection.weight, projection.gate.value_or(projection.weight)}) {
       require(matrix.source_width == n_in && matrix.n_out == n_out,
               "a matrix does not fit its buffers");
+      require((matrix.placement == Placement::kByOutput) == is_gated &&
+                  matrix.band_rows == projection.weight.band_rows,
+              "a matrix's placement does not fit its use");
     }
     pad(projection.bias, n_out);
     pad(projection.gate_bias, n_out);

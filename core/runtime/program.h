@@ -40,12 +40,21 @@ struct Projection {
   float clip = 0;  // here and in Attend, 0 turns a setting off
   float soft_cap = 0;
   std::vector<float> factors = {};
+  bool rectified = false;
+};
+
+struct Gating {
+  int scores;
+  float threshold;
 };
 
 struct Linear {
   int source;
   std::vector<Projection> projections;
   bool float_input;
+  int n_dropped = 0;                   // of a sparse row's inputs
+  std::vector<float> importance = {};  // of each input, if any are dropped
+  std::optional<Gating> gating = {};   // its matrices are placed by output
 };
 
 struct StoreKV {
@@ -108,6 +117,17 @@ struct Program {
 
 inline const float* data_or_null(const std::vector<float>& values) {
   return values.empty() ? nullptr : values.data();
+}
+
+inline Epilogue epilogue_of(const Projection& projection) {
+  return {.bias = data_or_null(projection.bias),
+          .gate_bias = data_or_null(projection.gate_bias),
+          .activation = projection.activation,
+          .clip = projection.clip,
+          .soft_cap = projection.soft_cap,
+          .factors = data_or_null(projection.factors),
+          .accumulate = projection.accumulate,
+          .rectified = projection.rectified};
 }
 
 // Throws std::invalid_argument unless all indices and shapes agree. Pads vectors for the kernels.

@@ -17,12 +17,17 @@ constexpr size_t row_stride(int width) {
   return round_up(width, kGroupSize) + kLineBytes / sizeof(float);
 }
 
+constexpr Rows rows_from(Rows rows, int first) {
+  return {rows.data + first * rows.stride, rows.stride, rows.width};
+}
+
 // One token of a step.
 struct Row {
   int token;
   int position;
   uint8_t* const* pages;  // its sequence's
   bool wanted;            // for its logits
+  bool sparse;
 };
 
 // Asks now and then, on the step's own thread, whether to give up.
@@ -54,6 +59,7 @@ class StopCheck {
 struct alignas(64) ThreadScratch {
   StripSums sums;
   StripSums gate_sums;
+  int thread;
   // The kernels' own scratch follows.
   uint8_t* kernel_scratch() { return reinterpret_cast<uint8_t*>(this + 1); }
 };

@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 _Vector: TypeAlias = NDArray[np.float32]
 
 BUILD_TYPE: str
+MAX_BAND_ROWS: int
 MAX_HEAD_SIZE: int
 MAX_ROUNDED_COLUMNS: int
 MAX_STEP_TOKENS: int
 MAX_THREADS: int
 PAGE_TOKENS: int
 ROUNDED_ROWS: int
+SLICE_ROWS: int
 STRIP_ROWS: int
 
 def available_isas() -> list[str]: ...
@@ -44,6 +46,14 @@ class Layout(Enum):
     GROUPED8 = ...
     GROUPEDNF4 = ...
 
+class Placement(Enum):
+    """See kernels/placement.h."""
+
+    strips = ...
+    by_input = ...
+    transposed = ...
+    by_output = ...
+
 class Packing(Enum):
     stream = ...
     signed = ...
@@ -52,9 +62,14 @@ class Packing(Enum):
 
 def lossless_layout(encoding: str) -> Layout: ...
 def matrix_bytes(
-    layout: Layout, n_out: int, n_in: int, block_groups: int, scale_type: Layout
+    layout: Layout,
+    n_out: int,
+    n_in: int,
+    block_groups: int,
+    scale_type: Layout,
+    placement: Placement,
 ) -> int:
-    """Only grouped layouts heed the last two arguments."""
+    """Only grouped layouts heed `block_groups` and `scale_type`."""
 
 def allocate(n_bytes: int) -> NDArray[np.uint8]:
     """Zeroed memory, on huge pages where the system offers them."""
@@ -69,7 +84,9 @@ class Matrix:
         n_in: int,
         block_groups: int,
         scale_type: Layout,
+        placement: Placement,
         storage: NDArray[np.uint8],
+        band_rows: int = ...,
     ) -> None: ...
     def set_order(self, order: NDArray[np.int32], source_width: int) -> None:
         """Input i becomes the source's order[i], or zero for -1."""
@@ -88,6 +105,12 @@ class Workers:
 
         Quantizing to a flat layout spares the inputs with the most `energies`, [n_in].
         """
+
+    def rearrange(self, strips: Matrix, target: Matrix) -> None:
+        """Fill a matrix of another placement. A transposed one is filled from its transpose."""
+
+    def read_strip(self, matrix: Matrix, strip: int) -> NDArray[np.float32]:
+        """Its weights, [n_in, STRIP_ROWS]."""
 
     def repack_grouped(
         self,
@@ -161,10 +184,22 @@ class Projection:
         clip: float = 0,  # here and in Attend, 0 turns a setting off
         soft_cap: float = 0,
         factors: _Vector | None = None,
+        rectified: bool = False,
     ) -> None: ...
 
+class Gating:
+    def __init__(self, scores: int, threshold: float) -> None: ...
+
 class Linear:
-    def __init__(self, source: int, projections: list[Projection], float_input: bool) -> None: ...
+    def __init__(
+        self,
+        source: int,
+        projections: list[Projection],
+        float_input: bool,
+        n_dropped: int,
+        importance: _Vector | None,
+        gating: Gating | None,
+    ) -> None: ...
 
 class StoreKV:
     def __init__(self, key: int, value: int, slot: int, rope: int | None) -> None: ...
@@ -234,7 +269,19 @@ class Model:
         chunks: Sequence[tuple[list[int], int, list[int], int]],
         logits: NDArray[np.float32],
         should_stop: Callable[[], bool],
+        n_prompts: Sequence[int],
     ) -> bool: ...
+    def begin(
+        self,
+        chunks: Sequence[tuple[list[int], int, list[int], int]],
+        logits: NDArray[np.float32],
+        n_prompts: Sequence[int],
+    ) -> None:
+        """The caller keeps `logits` alive until the last `run`."""
+
+    def run(self, start: int, stop: int, should_stop: Callable[[], bool]) -> bool: ...
+    def rows(self, buffer: int) -> NDArray[np.float32]: ...
+    def weight_counts(self) -> tuple[float, float]: ...
 
 class Sampler:
     """Logit bias, penalties, top-k, top-p, min-p, temperature, draw. Not thread-safe."""

@@ -16,7 +16,11 @@ from nybble.backends.cpu.program import label_operation, translate
 from nybble.backends.cpu.weights import pack_weights
 from nybble.errors import ClosedError, ResourceError, UnsupportedError
 from nybble.machine import format_bytes, run_on
-from nybble.models.plan import Attend, KVSlot, Linear, Plan, StoreKV
+from nybble.models.plan import Attend, Buffer, KVSlot, Linear, Plan, StoreKV
+
+_NO_WORKING_MEMORY = (
+    "The system refused working memory. Lower cache_budget or close other programs."
+)
 
 
 def _slots(plan: Plan) -> set[KVSlot]:
@@ -81,9 +85,9 @@ class CpuBackend:
     def _load(self, plan: Plan, storages: Storages, activations: str, kv: str) -> None:
         workers = _start_workers(self.isa, self.threads)
         try:
-            memory, matrices = pack_weights(storages, guess_energies(plan), workers)
-            program = translate(plan, matrices, activations=activations, kv=kv)
-            self._model: _core.Model | None = _core.Model(workers, program, memory)
+            weights = pack_weights(storages, guess_energies(plan), workers, self.threads)
+            program, self._buffers = translate(plan, weights, activations=activations, kv=kv)
+            self._model: _core.Model | None = _core.Model(workers, program, weights.owner)
             self._workers: _core.Workers | None = workers
         except MemoryError:
             raise ResourceError(
@@ -106,14 +110,38 @@ class CpuBackend:
         run_on(self._cpus, self._open().copy_page, source, target)
 
     def step(
-        self, chunks: Sequence[Chunk], logits: NDArray[np.float32], should_stop: Callable[[], bool]
+        self,
+        chunks: Sequence[Chunk],
+        logits: NDArray[np.float32],
+        should_stop: Callable[[], bool],
+        n_prompts: Sequence[int] = (),
     ) -> bool:
         try:
-            return run_on(self._cpus, self._open().step, chunks, logits, should_stop)
+            return run_on(self._cpus, self._open().step, chunks, logits, should_stop, n_prompts)
         except MemoryError:
-            raise ResourceError(
-                "The system refused working memory. Lower cache_budget or close other programs."
-            ) from None
+            raise ResourceError(_NO_WORKING_MEMORY) from None
+
+    def begin(
+        self, chunks: Sequence[Chunk], logits: NDArray[np.float32], n_prompts: Sequence[int] = ()
+    ) -> None:
+        """Start a step that `run` then takes in pieces."""
+        self._logits = logits  # the core writes to it later
+        run_on(self._cpus, self._open().begin, chunks, logits, n_prompts)
+
+    def run(self, start: int, stop: int, should_stop: Callable[[], bool]) -> bool:
+        """Run a range of the Plan's operations."""
+        try:
+            return run_on(self._cpus, self._open().run, start, stop, should_stop)
+        except MemoryError:
+            raise ResourceError(_NO_WORKING_MEMORY) from None
+
+    def rows(self, buffer: Buffer) -> NDArray[np.float32]:
+        """A writable view of a buffer between pieces, [the step's rows, width]."""
+        return self._open().rows(self._buffers[buffer])
+
+    def weight_counts(self) -> tuple[float, float]:
+        """Of the matrices that can skip weights: those left unread, and all, summed over tokens."""
+        return self._open().weight_counts()
 
     def operation_seconds(self) -> dict[str, float]:
         """The time that each kind of operation has taken in all steps so far."""

@@ -44,6 +44,5 @@ def _readers(operation: Linear | Experts) -> list[Tensor]:
     """The matrices that multiply the operation's source."""
     if isinstance(operation, Experts):
         return [tensor for expert in operation.experts for tensor in (expert.gate, expert.up)]
-    return [
-        tensor for each in operation.projections for tensor in (each.gate, each.weight) if tensor
-    ]
+    projections = [each for each in operation.projections if not each.transposed]
+    return [tensor for each in projections for tensor in (each.gate, each.weight) if tensor]

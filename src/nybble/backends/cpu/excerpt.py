@@ -42,7 +42,7 @@ def take_excerpt(plan: Plan, n_bytes: int) -> Excerpt:
         if isinstance(operation, Embed):
             n_rows = min(TABLE_ROWS, operation.table.shape[0])
             operation = replace(operation, table=operation.table.rows(0, n_rows))
-        elif isinstance(operation, Linear) and allowance < size:
+        elif isinstance(operation, Linear) and allowance < size and _can_narrow(operation):
             is_head = operation.projections[0].out == plan.logits
             narrowed = tuple(_narrow(each, allowance / size) for each in operation.projections)
             operation = replace(operation, projections=narrowed)
@@ -60,6 +60,10 @@ def _without_idle_experts(operation: Operation) -> Operation:
     return replace(
         operation, scores=Buffer("chosen", n_chosen), experts=operation.experts[:n_chosen]
     )
+
+
+def _can_narrow(operation: Linear) -> bool:
+    return operation.gating is None and not any(each.transposed for each in operation.projections)
 
 
 def _narrow(projection: Projection, share: float) -> Projection:

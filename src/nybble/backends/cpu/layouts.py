@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import gcd
 
@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble import _core
-from nybble._core import Layout
+from nybble._core import Layout, Placement
 from nybble.checkpoints.grouped import GroupedCodes
 from nybble.checkpoints.tensor import Tensor
 from nybble.errors import UnsupportedError
-from nybble.models.plan import Embed, Experts, Linear, Plan
+from nybble.models.plan import Buffer, Embed, Experts, Linear, Plan, Projection
 
 _GROUP = 32  # inputs that share a scale of the activations
 _MOST_BLOCK_GROUPS = 8
@@ -33,6 +33,7 @@ _QUANTIZED_LAYOUTS = {
     "nf4": (Layout.GROUPEDNF4, Layout.FLAT4, Layout.FLAT6),
 }
 _QUANTIZED_BLOCK_GROUPS = 2  # of the grouped ones
+_TRANSPOSABLE = (Layout.F32, Layout.F16, Layout.BF16, Layout.FLAT4, Layout.FLAT8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,10 +53,25 @@ class Storage:
     block_groups: int = 1
     scale_type: Layout = Layout.F16
     arrangement: Arrangement | None = None
+    placement: Placement = Placement.strips
 
     @property
-    def shape(self) -> tuple[Layout, int, int, int, Layout]:
-        return self.layout, self.n_out, self.n_in, self.block_groups, self.scale_type
+    def shape(self) -> tuple[Layout, int, int, int, Layout, Placement]:
+        return (
+            self.layout,
+            self.n_out,
+            self.n_in,
+            self.block_groups,
+            self.scale_type,
+            self.placement,
+        )
+
+    @property
+    def in_strips(self) -> Storage:
+        """The form that it is first read into, with the tensor's own shape."""
+        if self.placement == Placement.transposed:
+            return Storage(self.layout, self.n_in, self.n_out)
+        return replace(self, placement=Placement.strips)
 
     @property
     def order(self) -> NDArray[np.int32] | None:
@@ -71,7 +87,8 @@ Storages = dict[Tensor, Storage]
 
 def choose_storage(plan: Plan, quant: str) -> Storages:
     """Every matrix, once, in the order that a step reads them."""
-    chosen = {}
+    chosen: Storages = {}
+    mostly_zero: dict[Buffer, bool] = {}
 
     def add(tensor: Tensor, place: int = _LAYER, *, keep: bool = False) -> None:
         n_out, n_in = tensor.shape
@@ -98,6 +115,9 @@ def choose_storage(plan: Plan, quant: str) -> Storages:
                 place = _HEAD if projection.out == plan.logits else _LAYER
                 for tensor in filter(None, (projection.gate, projection.weight)):
                     add(tensor, place, keep=operation.keep_floats)
+                    placement = _place(operation, projection, mostly_zero)
+                    chosen[tensor] = _placed(tensor, chosen[tensor], placement)
+                mostly_zero[projection.out] = projection.activation == "relu"
         elif isinstance(operation, Experts):
             for expert in operation.experts:
                 for tensor in (expert.gate, expert.up, expert.down):
@@ -108,6 +128,28 @@ def choose_storage(plan: Plan, quant: str) -> Storages:
 def packed_bytes(storages: Storages) -> int:
     """The memory that the matrices take once loaded."""
     return sum(storage.n_bytes for storage in storages.values())
+
+
+def _place(op: Linear, projection: Projection, mostly_zero: dict[Buffer, bool]) -> Placement:
+    if op.gating:
+        return Placement.by_output
+    if projection.transposed:
+        return Placement.transposed
+    return Placement.by_input if op.sparsity or mostly_zero.get(op.source) else Placement.strips
+
+
+def _placed(tensor: Tensor, storage: Storage, placement: Placement) -> Storage:
+    if placement != Placement.transposed:
+        return replace(storage, placement=placement)
+    layout = storage.layout
+    if layout not in _TRANSPOSABLE:
+        if not tensor.is_float:
+            raise UnsupportedError(
+                f"Tensor {tensor.name!r} is {tensor.encoding}, but a transposed matrix can only be "
+                "floats, Q4_0 or Q8_0. Use the model's F16 or Q4_0 file."
+            )
+        layout = Layout.FLAT8 if layout in (Layout.FLAT5, Layout.FLAT6) else Layout.FLAT4
+    return Storage(layout, storage.n_in, storage.n_out, placement=placement)
 
 
 def _store_grouped(tensor: Tensor, codes: GroupedCodes) -> Storage:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import TypeVar
 
 from nybble import _core
-from nybble.checkpoints.tensor import Tensor
+from nybble.backends.cpu.importance import input_importance
+from nybble.backends.cpu.weights import PackedWeights
 from nybble.models import plan as p
 
 Key = TypeVar("Key")
@@ -17,8 +17,8 @@ def _index(indices: dict[Key, int], key: Key) -> int:
 
 
 class _Translator:
-    def __init__(self, matrices: Mapping[Tensor, _core.Matrix], float_input: bool) -> None:
-        self.matrices = matrices
+    def __init__(self, weights: PackedWeights, float_input: bool) -> None:
+        self.matrices, self.energies = weights.matrices, weights.column_energies
         self.float_input = float_input
         self.buffers: dict[p.Buffer, int] = {}
         self.slots: dict[p.KVSlot, int] = {}
@@ -42,6 +42,17 @@ class _Translator:
             projection.clip or 0,
             projection.soft_cap or 0,
             projection.factors,
+            projection.rectified,
+        )
+
+    def linear(self, op: p.Linear) -> _core.Linear:
+        return _core.Linear(
+            self.buffer(op.source),
+            [self.projection(projection) for projection in op.projections],
+            op.float_input or self.float_input,
+            int(op.sparsity * op.source.width),
+            input_importance(op, self.energies) if op.sparsity else None,
+            _core.Gating(self.buffer(op.gating.scores), op.gating.threshold) if op.gating else None,
         )
 
     def experts(self, op: p.Experts) -> _core.Experts:
@@ -80,10 +91,7 @@ class _Translator:
                     op.accumulate,
                 )
             case p.Linear():
-                projections = [self.projection(projection) for projection in op.projections]
-                return _core.Linear(
-                    buffer(op.source), projections, op.float_input or self.float_input
-                )
+                return self.linear(op)
             case p.StoreKV():
                 return _core.StoreKV(buffer(op.key), buffer(op.value), *self.cache(op))
             case p.Attend():
@@ -119,11 +127,12 @@ def label_operation(op: p.Operation) -> str:
 
 
 def translate(
-    plan: p.Plan, matrices: Mapping[Tensor, _core.Matrix], *, activations: str, kv: str
-) -> _core.Program:
-    translator = _Translator(matrices, float_input=activations == "float")
+    plan: p.Plan, weights: PackedWeights, *, activations: str, kv: str
+) -> tuple[_core.Program, dict[p.Buffer, int]]:
+    """The Program, and each buffer's index in it."""
+    translator = _Translator(weights, float_input=activations == "float")
     operations = [translator.operation(operation) for operation in plan.operations]
-    return _core.Program(
+    program = _core.Program(
         [buffer.width for buffer in translator.buffers],
         translator.buffers[plan.logits],
         [_core.KVSlot(slot.n_kv_heads, slot.head_size) for slot in translator.slots],
@@ -131,3 +140,4 @@ def translate(
         [_core.Rope(rope.frequencies, rope.adjacent, rope.magnitude) for rope in translator.ropes],
         operations,
     )
+    return program, translator.buffers

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nybble import _core
+from nybble._core import Placement
+from nybble.backends.cpu.importance import column_energies
 from nybble.backends.cpu.layouts import Storage, Storages, packed_bytes
 from nybble.checkpoints.tensor import Tensor
 from nybble.errors import CheckpointError, ResourceError, UnsupportedError
@@ -21,24 +24,50 @@ from nybble.reporting import Advance, progress, say_once
 _SLICE_BYTES = 32 << 20
 
 
+@dataclass(frozen=True)
+class PackedWeights:
+    owner: object  # the matrices are valid only while it lives
+    matrices: dict[Tensor, _core.Matrix]
+    column_energies: dict[Tensor, Vector]  # of the matrices placed by input
+
+
 def pack_weights(
-    storages: Storages, energies: Mapping[Tensor, Vector], workers: _core.Workers
-) -> tuple[object, dict[Tensor, _core.Matrix]]:
-    """An owner of memory, and the matrices, which are valid only while it lives."""
+    storages: Storages, energies: Mapping[Tensor, Vector], workers: _core.Workers, threads: int
+) -> PackedWeights:
     memory = _allocate(packed_bytes(storages))
-    matrices = {}
+    packed = PackedWeights((memory, [storage.order for storage in storages.values()]), {}, {})
+    moved = [each for each in storages.values() if each.placement != Placement.strips]
+    staging = _core.allocate(max((each.in_strips.n_bytes for each in moved), default=1))
     offset = 0
     with progress("Loading", sum(tensor.n_bytes for tensor in storages), "bytes") as advance:
         for tensor, storage in storages.items():
-            end = offset + storage.n_bytes
-            matrix = matrices[tensor] = _core.Matrix(*storage.shape, memory[offset:end])
+            end, first = offset + storage.n_bytes, storage.in_strips
+            band_rows = _band_rows(storage.n_out, threads)
+            matrix = strips = _core.Matrix(*storage.shape, memory[offset:end], band_rows)
+            if storage.order is not None:
+                matrix.set_order(storage.order, tensor.shape[1])
+            if storage.placement != Placement.strips:
+                strips = _core.Matrix(*first.shape, staging[: first.n_bytes])
+                if storage.order is not None:
+                    strips.set_order(storage.order, tensor.shape[1])
             if tensor.grouped:
-                _fill_grouped(matrix, tensor, storage, workers)
+                _fill_grouped(strips, tensor, storage, workers)
                 advance(tensor.n_bytes)
             else:
-                _fill(matrix, tensor, energies.get(tensor), workers, advance)
+                _fill(strips, tensor, energies.get(tensor), workers, advance)
+            if strips is not matrix:
+                workers.rearrange(strips, matrix)
+            if storage.placement == Placement.by_input:
+                packed.column_energies[tensor] = column_energies(strips, storage, workers)
+            packed.matrices[tensor] = matrix
             offset = end
-    return (memory, [storage.order for storage in storages.values()]), matrices
+    return packed
+
+
+def _band_rows(n_out: int, threads: int) -> int:
+    """The widest bands that share out evenly: longer runs are read faster."""
+    n_bands = threads * -(-n_out // (threads * _core.MAX_BAND_ROWS))
+    return _core.SLICE_ROWS * -(-n_out // (n_bands * _core.SLICE_ROWS))
 
 
 def _fill_grouped(
@@ -47,8 +76,6 @@ def _fill_grouped(
     codes, rows = tensor.grouped, tensor.row_numbers
     assert codes is not None
     assert storage.arrangement is not None
-    if storage.order is not None:
-        matrix.set_order(storage.order, tensor.shape[1])
     words, (scales, zeros) = codes.words, codes.read_parameters()
     if rows is not None:
         columns = _whole_words(tensor, rows) if codes.packing == "awq" else rows

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/workspace.h"
+
+namespace nybble {
+
+struct Product {
+  const Projection* projection;
+  Rows source;
+  Rows out;
+  int n_tokens;
+};
+
+// The sources of one job, each prepared once for each form that its matrices want.
+class PreparedInputs {
+ public:
+  enum class Form { kFloats, kRounded, kListed };
+
+  static Form form_for_strips(const Matrix& matrix, bool float_input) {
+    return float_input || takes_floats(matrix) ? Form::kFloats : Form::kRounded;
+  }
+
+  void clear() { prepared_.clear(); }
+  // Returns an index for `input` or `list`, which hold once `prepare` has run.
+  int request(const Product& product, const Matrix& matrix, Form form);
+  void prepare(Workspace& workspace);
+
+  const Input& input(int index) const { return prepared_[index].input; }
+  const InputList& list(int index, int token) const { return prepared_[index].lists[token]; }
+
+ private:
+  struct Prepared {
+    Rows source;
+    const Matrix* matrix;  // the first that wants it
+    Form form;
+    Input input;
+    InputList* lists;
+  };
+  struct TokenRange {
+    int prepared;
+    int first_token;
+  };
+
+  size_t lay_out(uint8_t* base);
+
+  std::vector<Prepared> prepared_;
+  std::vector<TokenRange> ranges_;
+  Memory storage_;
+};
+
+}  // namespace nybble
