@@ -43,15 +43,18 @@ def write_cases(folder):
     return cases
 
 
-def numpy_logits(tensors, tokens):
-    """[len(tokens), n_vocab] for weights of the shape that tiny.LLAMA gives."""
+def numpy_logits(tensors, tokens, edit_input=lambda x, name: x):
+    """[len(tokens), n_vocab] for weights of the shape that tiny.LLAMA gives.
+
+    `edit_input` sees what each of the layers' matrices is about to multiply.
+    """
     n_tokens, n_heads = len(tokens), LLAMA["num_attention_heads"]
     head_size = LLAMA["hidden_size"] // n_heads
     angles = np.outer(np.arange(n_tokens), ROPE_BASE ** -(np.arange(0, head_size, 2) / head_size))
     is_past = np.tri(n_tokens, dtype=bool)
 
     def linear(x, name):
-        return x @ tensors[f"{name}.weight"].T
+        return edit_input(x, name) @ tensors[f"{name}.weight"].T
 
     def norm(x, name):
         size = np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + LLAMA["rms_norm_eps"])
@@ -77,4 +80,4 @@ def numpy_logits(tensors, tokens):
         h = norm(x, f"{stem}.post_attention_layernorm")
         gate, up = linear(h, f"{stem}.mlp.gate_proj"), linear(h, f"{stem}.mlp.up_proj")
         x += linear(gate / (1 + np.exp(-gate)) * up, f"{stem}.mlp.down_proj")
-    return linear(norm(x, "model.norm"), "lm_head")
+    return norm(x, "model.norm") @ tensors["lm_head.weight"].T
