@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping
 from math import floor, log10
 from typing import Any
 
+from nybble.cli.conversation import describe_drafts
 from nybble.machine import format_bytes
 from nybble.measure.bench.results import Result, Speed, Spread
 
 _LATENCIES = {"prefill": "first token", "decode": "later tokens"}
+_LEAST_SHOWN_SHARE = 0.01  # a dense prompt skips the few inputs that happen to be zero
 
 
 def describe_machine(facts: Mapping[str, Any]) -> str:
@@ -21,11 +23,13 @@ def describe_machine(facts: Mapping[str, Any]) -> str:
 
 def describe_result(result: Result) -> str:
     speeds = result.speeds()
+    speculate = f", speculate {result.speculate}" if result.speculate else ""
+    sparsity = "" if result.sparsity is None else f", sparsity {result.sparsity:g}"
     rows = [
         (
             "settings",
             f"{result.isa} kernels, quant {result.quant}, {result.activations} activations, "
-            f"{result.kv} KV cache",
+            f"{result.kv} KV cache{speculate}{sparsity}",
         ),
         ("load", f"{result.load_seconds:.2f} s"),
         ("peak memory", format_bytes(result.peak_memory_bytes)),
@@ -44,8 +48,15 @@ def _speed_rows(phase: str, speed: Speed, result: Result) -> Iterator[tuple[str,
         limit = f"read bandwidth of {_number(result.limits.bandwidth / 1e9)} GB/s"
     else:
         limit = f"integer peak of {_number(result.limits.integer_peak / 1e9)} GOPS"
+    skips = speed.skipped_share >= _LEAST_SHOWN_SHARE
+    if skips or speed.accepted_tokens:
+        limit += " if it were plain and dense"
     rate = _spread(speed.tokens_per_second, " tokens/s")
     yield phase, f"{rate} from position {speed.start}, {speed.share_of_limit:.0%} of the {limit}"
+    if skips:
+        yield "", f"a token skipped {speed.skipped_share:.1%} of the weights in the sparse matrices"
+    if result.speculate and phase == "decode":
+        yield "", describe_drafts(speed.accepted_tokens, speed.drafted_tokens)
     for other in speed.against:
         peer = f"{other.peer} {other.settings}".strip()
         theirs = _spread(other.tokens_per_second, " tokens/s")

@@ -1,5 +1,6 @@
 import csv
 import os
+import re
 import sys
 
 import gguf
@@ -110,3 +111,22 @@ def test_a_plot_without_matplotlib_is_refused_first(bench, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(NybbleError, match="pip install matplotlib"):
         bench("absent.gguf", "--plot", "plot.png")
+
+
+def test_the_share_of_weights_really_skipped_is_reported(bench, model):
+    report = bench(model, "--in-out", "8-41", "-r", 1, "--sparsity", 0.5, "--json")
+    (result,) = report["results"]
+    assert result["sparsity"] == 0.5
+    assert result["prefill"]["skipped_share"] < 0.05  # only inputs that are zero anyway
+    assert result["decode"]["skipped_share"] == pytest.approx(0.5 * 39 / 40, abs=0.02)
+
+
+def test_speculation_is_timed_with_a_caution_but_never_against_a_peer(
+    bench, model, fake_peer, notices
+):
+    arguments = [model, "--in-out", "8-20", "-r", 1, "--speculate", model]
+    assert re.search(r"speculate small\n.*drafted", bench(*arguments), re.DOTALL)
+    assert any("random tokens" in notice for notice in notices())
+    peer = fake_peer("llama")
+    with pytest.raises(NybbleError, match="Drop --against or --speculate"):
+        bench(*arguments, "--against", peer.folder)

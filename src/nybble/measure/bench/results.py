@@ -41,7 +41,10 @@ class Speed:
     latency_seconds: Spread  # to the first token, or between two later ones
     tokens_per_second: Spread  # summed over the batch
     limit: str  # the field of Limits that bounds it
-    share_of_limit: float
+    share_of_limit: float  # as if each step made one token and skipped no weight
+    skipped_share: float  # by a token, of the weights in the matrices that can skip
+    drafted_tokens: int  # over all rounds
+    accepted_tokens: int
     seconds_per_token: dict[str, float] | None  # by operation
     against: list[Comparison]
 
@@ -58,6 +61,8 @@ class Result:
     quant: str
     activations: str
     kv: str
+    speculate: str | None
+    sparsity: float | None
     load_seconds: float
     peak_memory_bytes: int
     limits: Limits
@@ -91,12 +96,16 @@ def summarize(
     demands = _demands(phase, work, costs)
     shares = {name: rates.median * need / getattr(limits, name) for name, need in demands.items()}
     limit = max(shares, key=lambda name: shares[name])
+    n_skippable = sum(timing.n_skippable_weights for timing in timings)
     return Speed(
         start=work.depth if phase == "prefill" else work.decode_start,
         latency_seconds=Spread.of(timing.seconds / n_waits for timing in timings),
         tokens_per_second=rates,
         limit=limit,
         share_of_limit=shares[limit],
+        skipped_share=sum(timing.n_skipped_weights for timing in timings) / max(n_skippable, 1),
+        drafted_tokens=sum(timing.n_drafted for timing in timings),
+        accepted_tokens=sum(timing.n_accepted for timing in timings),
         seconds_per_token=_profile(timings, n_tokens) if profile else None,
         against=[_compare(rates, contest, phase) for contest in contests if phase in contest.rates],
     )

@@ -8,7 +8,13 @@ from pathlib import Path
 
 from nybble.checkpoints import open_checkpoint
 from nybble.errors import OptionError, ResourceError
-from nybble.loading import DEFAULT_SAVED_BYTES, form_intent
+from nybble.loading import (
+    DEFAULT_SAVED_BYTES,
+    form_draft_intent,
+    form_intent,
+    open_draft,
+    read_tokenizer,
+)
 from nybble.measure.bench.case import Case, Phase, Workload
 from nybble.measure.bench.peers import Contest, Peer, show_rates
 from nybble.measure.bench.programs import Job
@@ -45,9 +51,14 @@ def check_case(case: Case, subject: Subject, peers: Sequence[Peer]) -> None:
     options = options_of_llm(**case.load_options)
     with open_checkpoint(case.model) as checkpoint:
         intent = form_intent(checkpoint, options)
+        token_bytes = intent.costs.kv_bytes
+        if options.draft_model is not None:
+            with open_draft(options.draft_model) as draft:
+                drafting = form_draft_intent(draft, options, intent, read_tokenizer(checkpoint))
+            token_bytes += drafting.costs.kv_bytes
     context = intent.context
     if work.batch > 1 and work.follows_prompt and work.n_steps:
-        _check_room(work, intent.costs.kv_bytes, options.cache_budget)
+        _check_room(work, token_bytes, options.cache_budget)
     if work.context > context:
         raise OptionError(
             f"{work.n_in}-{work.n_out} tokens at depth {work.depth} need a context of "
@@ -57,9 +68,25 @@ def check_case(case: Case, subject: Subject, peers: Sequence[Peer]) -> None:
         raise OptionError(f"--against needs a GGUF file for both engines, not {subject.name}.")
     if peers and "," in str(subject.path.absolute()):
         raise OptionError(f"llama-bench splits paths at commas. Move or rename {subject.path}.")
+    if options.speculate is not None:
+        _check_speculation(peers)
+    if peers and options.sparsity:
+        say_once("the peers have no sparsity, so they read weights that nybble skips.")
     for peer in peers:
         if len(peer.program(work).phases(work)) < len(work.n_tokens):
             say_once(f"{peer.name} cannot time a prompt at a depth, so only decoding is compared.")
+
+
+def _check_speculation(peers: Sequence[Peer]) -> None:
+    if peers:
+        raise OptionError(
+            "llama-bench does not speculate, and drafts after random tokens would make the ratio "
+            "arbitrary. Drop --against or --speculate."
+        )
+    say_once(
+        "the prompts are random tokens, so the share of drafts accepted says nothing of real "
+        "text. Time your own prompt with `nybble run`."
+    )
 
 
 def _check_room(work: Workload, token_bytes: int, budget: int | None) -> None:
@@ -120,6 +147,8 @@ def run_case(
         quant=settings.quant,
         activations=settings.activations,
         kv=settings.kv,
+        speculate=settings.speculate,
+        sparsity=settings.sparsity,
         load_seconds=worker.load_seconds,
         peak_memory_bytes=worker.peak_memory,
         limits=limits,

@@ -19,6 +19,10 @@ _SHORT_IN, _SHORT_OUT = 32, 4  # enough to wake the threads and to run both kind
 class Timing:
     seconds: float
     operation_seconds: dict[str, float]
+    n_drafted: int
+    n_accepted: int
+    n_skipped_weights: float
+    n_skippable_weights: float
 
 
 Trial = dict[Phase, Timing]
@@ -77,7 +81,7 @@ class Trials:
     ) -> tuple[list[Completion], Timing]:
         llm = self._llm
         options = {"max_tokens": n_new, "ignore_eos": True, **self._case.sampling}
-        before = llm._operation_seconds()
+        before, counts_before = llm._operation_seconds(), llm._weight_counts()
         started = perf_counter()
         if len(prompts) == 1:
             replies = [llm.generate(prompts[0], **options)]
@@ -87,7 +91,15 @@ class Trials:
         for reply in replies:
             self._check(reply, n_new, n_cached)
         spent = {name: total - before[name] for name, total in llm._operation_seconds().items()}
-        return replies, Timing(seconds, spent)
+        n_skipped, n_skippable = llm._weight_counts()
+        return replies, Timing(
+            seconds,
+            spent,
+            n_drafted=sum(reply.timings.drafted_tokens for reply in replies),
+            n_accepted=sum(reply.timings.accepted_tokens for reply in replies),
+            n_skipped_weights=n_skipped - counts_before[0],
+            n_skippable_weights=n_skippable - counts_before[1],
+        )
 
     def _check(self, reply: Completion, n_new: int, n_cached: int) -> None:
         if reply.timings.cached_tokens != n_cached:
@@ -98,7 +110,7 @@ class Trials:
             return
         raise ResourceError(
             f"The KV cache {problem}, so the trial timed other work than was asked for. "
-            + advise_budget(self._case.workload, self._llm._settings.costs.kv_bytes)
+            + advise_budget(self._case.workload, self._llm._settings.kv_bytes)
         )
 
 
