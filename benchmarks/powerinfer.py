@@ -57,11 +57,10 @@ def fastest_peer(program, model, threads):
 
 def skipped_in_decoding(llm):
     """The share of the weights that can be skipped that were, and their number for a token."""
-    backend, n_tokens = llm._model.engine._scheduler.backend, 4
-    before = backend.weight_counts()
+    before, n_tokens = llm._weight_counts(), 4
     for token in random.sample(range(300, 30_000), n_tokens):
         llm.generate([token], max_tokens=1)
-    skipped, total = (now - then for now, then in zip(backend.weight_counts(), before, strict=True))
+    skipped, total = (now - then for now, then in zip(llm._weight_counts(), before, strict=True))
     return skipped / total, total / n_tokens
 
 

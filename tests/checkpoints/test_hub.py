@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from huggingface_hub import constants
 from support.archives import to_archives
+from support.powerinfer import tiny_powerinfer
 from support.tiny import edit_json, tiny_gguf, tiny_llama
 
 from nybble.checkpoints import open_checkpoint
@@ -282,3 +283,19 @@ def test_without_a_matching_tag_the_choices_are_listed(gguf_hub, tag):
     with pytest.raises(CheckpointError, match="it has Q4_K_M, F16, BF16"):
         open_checkpoint(NAME + tag)
     assert gguf_hub.sent == []
+
+
+def test_a_powerinfer_model_comes_with_its_firing_counts(hub):
+    for name in ("m-relu.powerinfer.gguf", "m-relu.q4.powerinfer.gguf"):
+        tiny_powerinfer(hub.folder / name)
+    (hub.folder / "activation").mkdir()
+    for name in (
+        "config.json",
+        "m-relu.powerinfer.gguf.generated.gpuidx",
+        "activation/activation_0.pt",
+    ):
+        (hub.folder / name).write_text("{}")
+    with pytest.raises(CheckpointError, match="it has relu, q4"):
+        open_checkpoint(NAME)
+    assert open_checkpoint(f"{NAME}:q4").is_powerinfer
+    assert hub.sent == ["activation/activation_0.pt", "m-relu.q4.powerinfer.gguf"]

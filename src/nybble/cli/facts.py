@@ -8,18 +8,37 @@ from typing import Any
 from nybble.backends.cpu import available_isas, choose_isa
 from nybble.checkpoints import open_checkpoint
 from nybble.checkpoints.tensor import Tensor
+from nybble.errors import OptionError
 from nybble.loading import form_intent, read_tokenizer
 from nybble.machine import available_memory
+from nybble.measure.activations.counting import check_countable, count_firing
+from nybble.measure.activations.split import summarize
 from nybble.measure.load_options import options_of_llm
-from nybble.models import count_parameters, describe_config
+from nybble.models import Spec, count_parameters, describe_config
+from nybble.models.firing import find_firing
+from nybble.models.plan import Linear, Plan
 
 
-def gather_facts(model: str, quant: str) -> dict[str, Any]:
-    """Reads headers, norms and the tokenizer, and refuses what loading would refuse in them."""
+def gather_facts(
+    model: str, quant: str, text: str | None = None, *, needs_firing: bool = False
+) -> dict[str, Any]:
+    """Reads headers, norms and the tokenizer, and refuses what loading would refuse in them.
+
+    Only with the file `text`, over which it counts the neurons that fire, are the weights loaded.
+    """
     options = options_of_llm(quant=quant)
     with open_checkpoint(model, check_config=describe_config) as checkpoint:
         intent, tokenizer = form_intent(checkpoint, options), read_tokenizer(checkpoint)
         spec, threads = intent.spec, intent.threads
+        if text is not None or needs_firing:
+            check_countable(checkpoint.name, spec)
+        counted = None if text is None else count_firing(checkpoint, spec, text, options)
+        stored = find_firing(checkpoint, spec)
+        firing = counted or stored
+        if needs_firing and firing is None:
+            raise OptionError(
+                f"{checkpoint.name} has no counts to plot. Add --activations with a text file."
+            )
         window, mixture = spec.window, spec.mixture
         return {
             "name": checkpoint.name,
@@ -40,6 +59,10 @@ def gather_facts(model: str, quant: str) -> dict[str, Any]:
             "window": window and {"tokens": window.length, "layers": len(window.layers)},
             "experts": mixture
             and {"count": mixture.n_experts, "chosen": mixture.n_chosen, "width": mixture.width},
+            "activation": spec.activation,
+            "predictors": _describe_predictors(intent.plan, spec),
+            "stored_counts": stored and stored.source,
+            "firing": firing and summarize(firing),
             "vocabulary": spec.n_vocab,
             "tied_head": spec.tied_head,
             "tokenizer_tokens": tokenizer.n_tokens,
@@ -57,6 +80,19 @@ def gather_facts(model: str, quant: str) -> dict[str, Any]:
             "threads": threads.count,
             "threads_reason": threads.reason,
         }
+
+
+def _describe_predictors(plan: Plan, spec: Spec) -> dict[str, Any] | None:
+    if not spec.has_predictors:
+        return None
+    linears = (operation for operation in plan.operations if isinstance(operation, Linear))
+    projections = (linear.projections[0] for linear in linears)
+    ranks = [each.out.width for each in projections if each.role == "predictor_in"]
+    return {
+        "ranks": ranks,
+        "parameters": sum(ranks) * (spec.width + spec.ffn_width),
+        "threshold": spec.predictor_threshold,
+    }
 
 
 def _tally(tensors: Iterable[Tensor]) -> dict[str, dict[str, int]]:

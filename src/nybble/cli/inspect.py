@@ -1,33 +1,63 @@
-"""`nybble inspect`: describe a model without loading its weights."""
+"""`nybble inspect`: describe a model, and how often its neurons fire."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import click
 
 from nybble.cli import options, terminal
-from nybble.cli.progress import progress_bars
+from nybble.cli.progress import lasting_progress, progress_bars
 from nybble.machine import format_bytes
+
+_STORED_COUNTS = {
+    "model": "the model's activation folder",
+    "cache": "cached by --activations",
+    None: "none; --activations makes them",
+}
 
 
 @click.command(params=[click.Argument(["model"]), options.QUANT])
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def inspect(model: str, quant: str | None, as_json: bool) -> None:
+@click.option(
+    "--activations",
+    "text",
+    metavar="TEXT",
+    help="Count the ReLU neurons that fire over this text file.",
+)
+@click.option(
+    "--plot",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Draw the counts in a .png, .svg or .pdf.",
+)
+def inspect(
+    model: str, quant: str | None, as_json: bool, text: str | None, plot: Path | None
+) -> None:
     """Show what a model is and what running it takes.
 
-    MODEL is a Hugging Face name, a folder or a GGUF file. Its weights are not loaded.
+    MODEL is a Hugging Face name, a folder or a GGUF file. Only --activations loads its weights.
     """
     from nybble.cli.facts import gather_facts
+    from nybble.measure.activations.plot import draw
+    from nybble.measure.bench.outputs import check_outputs, write_whole
+    from nybble.measure.bench.plot import check_plot
 
-    with progress_bars():
-        facts = gather_facts(model, "auto" if quant is None else quant)
+    if plot:
+        check_plot(plot)
+        check_outputs([plot], [Path(text)] if text else [])
+    with progress_bars() if text is None else lasting_progress():
+        quant = "auto" if quant is None else quant
+        facts = gather_facts(model, quant, text, needs_firing=plot is not None)
     if as_json:
         terminal.write(json.dumps(facts, indent=2) + "\n")
     else:
-        terminal.write("".join(f"{label:<15}{text}\n" for label, text in _rows(facts)))
+        terminal.write("".join(f"{label:<15}{value}\n" for label, value in _rows(facts)))
+    if plot:
+        write_whole(plot, draw(facts["firing"], facts["name"], plot))
 
 
 def _rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -41,6 +71,10 @@ def _rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "window", "{tokens:,} tokens, in {layers} of the layers".format_map(window)
     if experts := facts["experts"]:
         yield "experts", "{chosen} of {count} for each token, {width} wide".format_map(experts)
+    if predictors := facts["predictors"]:
+        ranks = " to ".join(map(str, dict.fromkeys(end(predictors["ranks"]) for end in (min, max))))
+        sizes = "{parameters:,} parameters, threshold {threshold:g}".format_map(predictors)
+        yield "predictors", f"rank {ranks}, {sizes}"
     yield "context", _describe_context(facts["context"], facts["longest_context"])
     yield "positions", _describe_positions(facts["positions"], facts["rope"])
     yield "vocabulary", f"{facts['vocabulary']:,}{', tied head' if facts['tied_head'] else ''}"
@@ -62,6 +96,24 @@ def _rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "free memory", format_bytes(facts["available_bytes"])
     yield "kernels", f"{facts['isa']} (available: {', '.join(facts['available_isas'])})"
     yield "threads", f"{facts['threads']} ({facts['threads_reason']})"
+    if facts["activation"] == "relu" and not facts["experts"]:
+        yield "stored counts", _STORED_COUNTS[facts["stored_counts"]]
+    if facts["firing"]:
+        yield from _firing_rows(facts["firing"])
+
+
+def _firing_rows(firing: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    from nybble.measure.activations.plot import bars
+    from nybble.measure.activations.split import HOT_FIRING_PERCENT
+
+    if firing["tokens"]:
+        yield (
+            "active",
+            "{active:.1%} of the neurons for a token, over {tokens:,} tokens".format_map(firing),
+        )
+    yield "hot", f"{firing['hot']:.1%} of the neurons do {HOT_FIRING_PERCENT}% of the firing"
+    yield "cold", f"{1 - firing['hot']:.1%}, counting {firing['silent']:.1%} that never fired"
+    yield from (("", bar) for bar in bars(firing))
 
 
 def _describe_context(default: int, longest: int) -> str:

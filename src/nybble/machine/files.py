@@ -50,6 +50,11 @@ def database_files(path: Path) -> list[Path]:
     return [Path(f"{path}{ending}") for ending in ("", "-wal", "-journal")]
 
 
+def cache_folder() -> Path:
+    """For files that nybble can make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nybble")
+
+
 def give_name(draft: Path, name: Path) -> None:
     """Name a finished file or folder. `draft` may remain. Raises FileExistsError if it is taken."""
     try:
