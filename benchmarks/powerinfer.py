@@ -84,9 +84,9 @@ def main():
     parser.add_argument("dense", type=Path, help="an ordinary model of the same shape")
     parser.add_argument("peer", type=Path, help="PowerInfer's main program")
     parser.add_argument("-p", "--prompt", type=int, default=32)
-    parser.add_argument("-n", "--tokens", type=int, default=16)
+    parser.add_argument("-n", "--tokens", type=int, default=32)
     parser.add_argument("-t", "--threads", type=int)
-    parser.add_argument("-r", "--rounds", type=int, default=3)
+    parser.add_argument("-r", "--rounds", type=int, default=5)
     args = parser.parse_args()
     for path in (args.model, args.dense, args.peer):
         if not path.is_file():

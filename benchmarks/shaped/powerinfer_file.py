@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import NormalDist
 from typing import BinaryIO
@@ -96,9 +96,11 @@ class PowerInferFile(GgufFile):
 
     def _low_rank_gate(self, seed: int) -> Blocks:
         rng, n_neurons = np.random.default_rng(seed), self._shape.ffn_width
-        blocks = _random(rng, n_neurons, self._n_planted, (self._n_planted - _BLOCK) ** -0.5)
+        deviation = (self._n_planted - _BLOCK) ** -0.5
+        blocks = _random(rng, n_neurons, self._n_planted, deviation)
         mean = NormalDist(0, np.hypot(1, _SKEW)).inv_cdf(1 - ACTIVE_SHARE)
-        blocks[:, 0] = _constant(-rng.normal(mean, _SKEW, n_neurons) / _BLOCK)
+        thresholds = rng.normal(mean, _SKEW, n_neurons) * _gain(1) * _gain(deviation)
+        blocks[:, 0] = _constant(-thresholds / _BLOCK)
         return blocks
 
     def _gate(self, seed: int) -> Blocks:
@@ -129,6 +131,13 @@ def _random(rng: np.random.Generator, n_rows: int, n_in: int, deviation: float) 
     tile = block_tile("Q4_0", deviation)
     tile = np.roll(tile, rng.integers(len(tile)), axis=0)
     return np.resize(tile, (n_rows, n_in // _BLOCK, _BLOCK_BYTES))
+
+
+@cache
+def _gain(deviation: float) -> float:
+    """A tile's real deviation over the one asked for. 1% too little silences 3% of the firing."""
+    values = gguf.dequantize(block_tile("Q4_0", deviation), gguf.GGMLQuantizationType.Q4_0)
+    return float(values.std()) / deviation
 
 
 def _constant(values: NDArray[np.float64]) -> NDArray[np.uint8]:

@@ -24,7 +24,7 @@ def model(tmp_path, monkeypatch):
 
 @pytest.fixture
 def text(tmp_path):
-    (tmp_path / "text").write_text(bytes(TOKENS).decode() + "\n", encoding="utf-16")
+    (tmp_path / "text").write_text(bytes(TOKENS).decode() + "\r", encoding="utf-16")
     return str(tmp_path / "text")
 
 

@@ -38,7 +38,8 @@ def count_firing(checkpoint: Checkpoint, spec: Spec, text: str, options: LoadOpt
     """Over the file `text`, with any predictors off. The result is also cached."""
     check_countable(checkpoint.name, spec)
     tokenizer = read_tokenizer(checkpoint)
-    tokens = array("i", stream_tokens(tokenizer, [read_text_file(text).removesuffix("\n")]))
+    lines = read_text_file(text).replace("\r", "\n").removesuffix("\n")
+    tokens = array("i", stream_tokens(tokenizer, [lines]))
     if not tokens:
         raise InputError(f"{text} is empty. Give a text like those that the model will see.")
     if max(tokens) >= spec.n_vocab:
