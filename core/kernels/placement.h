@@ -67,4 +67,12 @@ static constexpr Matrix as_strips(Matrix matrix, int n_rows, uint8_t* data) {
   return matrix;
 }
 
+// A slice turned back into strips. Its panels are an odd number of lines apart, or writing them all
+// at once would crowd one set of the cache.
+static constexpr Matrix restored_slice(const Matrix& banded, uint8_t* data) {
+  Matrix strips = as_strips(banded, kSliceRows, data);
+  strips.strip_bytes = 2 * (divide_up(int(banded.strip_bytes / 2), kLineBytes) | 1) * kLineBytes;
+  return strips;
+}
+
 }  // namespace nybble

@@ -12,11 +12,13 @@ bool BandJob::suits(std::span<const Product> products, bool float_input) {
       if (matrix && (!is_banded(*matrix) || (float_input && !takes_floats(*matrix)))) return false;
     }
   }
-  // Costs are in readings of the matrix. A token always reads the scales.
-  constexpr float kTokenCost = 0.15f, kStripsCost = 2.4f;
+  // Costs are in readings of the matrix, beyond what a token costs on strips too. Here each token
+  // reads all the scales of rounded inputs; there it pays for a whole product of floats.
+  constexpr float kStripsCost = 2.4f;
   const Product& first = products.front();
-  float cost = kTokenCost * float(first.n_tokens);
-  for (int t = 0; first.n_tokens > 2 && t < first.n_tokens && cost <= kStripsCost; ++t) {
+  if (first.n_tokens <= 2) return true;
+  float cost = (takes_floats(first.projection->weight) ? -0.15f : 0.1f) * float(first.n_tokens);
+  for (int t = 0; t < first.n_tokens && cost <= kStripsCost; ++t) {
     const float* x = rows_from(first.source, t).data;
     cost += 1 - float(std::count(x, x + first.source.width, 0.0f)) / float(first.source.width);
   }

@@ -23,7 +23,7 @@ bool needs_restoring(const Matrix& matrix) { return is_banded(matrix) && !takes_
 void ProductJob::make_room(const Matrix& matrix, bool is_gate, int n_threads) {
   if (!needs_restoring(matrix)) return;
   restored_.resize(2 * n_threads);
-  const size_t n_bytes = kSliceStrips * matrix.strip_bytes;
+  const size_t n_bytes = matrix_bytes(restored_slice(matrix, nullptr));
   for (size_t i = is_gate; i < restored_.size(); i += 2) {
     if (restored_[i].memory.n_bytes() < n_bytes) restored_[i] = {Memory(n_bytes)};
   }
@@ -77,7 +77,7 @@ void ProductJob::run(std::span<const Product> products, bool float_input, Worksp
         restored.slice = strip / kSliceStrips;
         workspace.kernels.restore_slice(matrix, restored.slice, restored.memory.as());
       }
-      workspace.kernels.multiply(as_strips(matrix, kSliceRows, restored.memory.as()),
+      workspace.kernels.multiply(restored_slice(matrix, restored.memory.as()),
                                  strip % kSliceStrips, input, first_token, n_tokens, sums,
                                  scratch.kernel_scratch());
     };

@@ -141,7 +141,7 @@ static void restore_slice(const Matrix& banded, int slice, uint8_t* out) {
     __builtin_memcpy(block, header, kHalvesBytes);
   };
   for_each_slice_group(
-      banded, slice, as_strips(banded, kSliceRows, out), 0, copy, [&](const SliceGroup& group) {
+      banded, slice, restored_slice(banded, out), 0, copy, [&](const SliceGroup& group) {
         with_bits(traits_of(banded.layout).bits, [&]<int kBits>() { restore_group<kBits>(group); });
       });
 }
