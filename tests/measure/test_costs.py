@@ -28,3 +28,11 @@ def test_a_window_limits_what_is_read_but_not_what_is_kept(tmp_path, n_positions
     layer_bytes = 2 * 2 * 64 * 2  # K and V, heads, head size, float16
     assert costs.kv_bytes == 3 * layer_bytes
     assert costs.kv_read_bytes(n_positions) == n_read * layer_bytes
+
+
+def test_skipped_weights_count_like_any_others(tmp_path):
+    def costs_at(sparsity):
+        with LLM(tiny_llama(tmp_path), sparsity=sparsity) as llm:
+            return llm._settings.costs
+
+    assert costs_at(0.1) == costs_at(0.9)

@@ -15,7 +15,7 @@ from nybble.models.plan import Attend, Experts, KeepWanted, Linear, Plan
 class Costs:
     """An operation is a multiplication or an addition. Of experts, only the chosen count."""
 
-    weight_bytes: int  # that a step of one token reads; a ReLU model's zeros may make it fewer
+    weight_bytes: int  # that a step of one token reads if it skips none
     decode_operations: int  # in the matrices, for a token whose logits are wanted
     prefill_operations: int  # for one whose logits are not
     kv_bytes: int  # that a position takes in the cache
@@ -32,10 +32,9 @@ def count_costs(plan: Plan, storages: Storages, kv: str) -> Costs:
     n_bytes = n_operations = n_prefill_operations = 0
     page_bytes: Counter[int | None] = Counter()
     for operation in plan.operations:
-        tensors, share = [], 1.0
+        tensors = []
         if isinstance(operation, Linear):
             tensors = [t for each in operation.projections for t in (each.weight, each.gate) if t]
-            share -= operation.sparsity
         elif isinstance(operation, Experts):
             chosen = operation.experts[: operation.n_chosen]
             tensors = [t for each in chosen for t in (each.gate, each.up, each.down)]
@@ -43,7 +42,7 @@ def count_costs(plan: Plan, storages: Storages, kv: str) -> Costs:
             page_bytes[operation.window] += slot_page_bytes(operation.slot, kv)
         elif isinstance(operation, KeepWanted):
             n_prefill_operations = n_operations
-        n_bytes += round(share * sum(storages[tensor].n_bytes for tensor in tensors))
+        n_bytes += sum(storages[tensor].n_bytes for tensor in tensors)
         n_operations += sum(2 * tensor.n_weights for tensor in tensors)
     token_bytes = kv_bytes_per_token(plan, kv)
     return Costs(n_bytes, n_operations, n_prefill_operations, token_bytes, dict(page_bytes))
