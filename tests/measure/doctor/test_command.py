@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from support.tiny import tiny_gguf, tiny_llama
+from support.powerinfer import tiny_powerinfer
+from support.tiny import tiny_gguf, tiny_gpt2, tiny_llama
 
 from nybble import LLM, NybbleError, machine
 from nybble.backends.cpu import available_isas
@@ -145,3 +146,20 @@ def test_the_manual_lists_every_cause():
     table = manual.partition("## JSON")[0]
     causes = set(re.findall(r'Finding\(\s*"([a-z-]+)"', source))
     assert causes == set(re.findall(r"^\| `([a-z-]+)` \|", table, re.MULTILINE))
+
+
+@pytest.mark.parametrize("excerpt_bytes", [3_000, 40_000_000])
+@pytest.mark.parametrize("kind", ["bamboo F16", "falcon Q4_0", "opt Q4_0", "relu", "gelu_new"])
+def test_a_relu_model_s_prediction_is_called_rough(
+    quickly, tmp_path, monkeypatch, kind, excerpt_bytes
+):
+    monkeypatch.setattr(examination, "_EXCERPT_BYTES_A_THREAD", excerpt_bytes)
+    model = tmp_path / "m.powerinfer.gguf"
+    if " " in kind:
+        tiny_powerinfer(model, *kind.split())
+    else:
+        model = tiny_gpt2(tmp_path, activation_function=kind)
+    report = examine(str(model), {"threads": 1})
+    assert report["model"]["predicted_decode_tokens_per_second"] > 0
+    assert report["model"]["skips_neurons"] == (kind != "gelu_new")
+    assert ("which neurons are skipped" in write_report(report)) == (kind != "gelu_new")

@@ -22,7 +22,8 @@ from nybble.measure.doctor.systems import check_system
 from nybble.measure.doctor.threads import check_threads
 from nybble.measure.limits import bytes_beyond_caches, measure_limits
 from nybble.measure.load_options import options_of_llm
-from nybble.models import describe_config
+from nybble.models import build_plan, describe_config
+from nybble.models.firing import why_no_firing
 from nybble.text import choose_template
 
 _PREDICTION_SECONDS = 0.6
@@ -128,7 +129,10 @@ def _examine_model(
             uncached_bytes=bytes_beyond_caches(),
             seconds=_PREDICTION_SECONDS,
         )
-        rate = 1 / machine.run_on(intent.threads.cpus, predict, intent.plan)
+        plan = intent.plan
+        if intent.spec.has_predictors:  # in an excerpt, they would choose arbitrary neurons
+            plan = build_plan(intent.spec, checkpoint, intent.context, predictors=False)
+        rate = 1 / machine.run_on(intent.threads.cpus, predict, plan)
         if (quota := host.processors.quota) is not None:  # its pauses are too rare for a median
             rate *= min(1, quota / min(intent.threads.count, len(host.allowed)))
     facts = {
@@ -143,5 +147,6 @@ def _examine_model(
         "fitting_context": intent.fitting_context(free_bytes),
         "predicted_decode_tokens_per_second": rate,
         "bandwidth_tokens_per_second": bandwidth / intent.costs.weight_bytes,
+        "skips_neurons": why_no_firing(intent.spec) is None,
     }
     return facts, findings

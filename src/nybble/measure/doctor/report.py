@@ -54,7 +54,10 @@ def _model_rows(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "decode", f"bound by the disk; with enough memory, up to {_rate(limit)}"
         return
     yield "decode", f"about {_rate(rate)} predicted, for one sequence at a short context"
-    if any(finding["cause"] == "busy" for finding in report["findings"]):
+    if model["skips_neurons"]:
+        yield "", "That is rough, because the text decides which neurons are skipped."
+        yield "", "It leaves out any predictors. Time your own prompt with `nybble run`."
+    elif any(finding["cause"] == "busy" for finding in report["findings"]):
         yield "", "That is a rough figure for when the other work has stopped."
     elif model["weight_bytes"] < (report["machine"]["cache_bytes"] or 0):
         yield "", "The weights fit in the CPU's caches, so memory is not the limit."
