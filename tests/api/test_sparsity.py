@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from support import outside
 from support.numpy_llama import numpy_logits
+from support.quantized_cases import CASES, write_case
 from support.reference import FLOAT_TOLERANCE, random_tokens, relative_error
 from support.tiny import LLAMA, llama_tensors, tiny_gguf, tiny_gpt2, tiny_llama, tiny_mixtral
 
 from nybble import LLM
+from nybble.backends.cpu import importance, weights
 from nybble.checkpoints import open_checkpoint
 from nybble.engine.options import Options
 from nybble.engine.requests import Request
@@ -53,6 +55,34 @@ def test_logits_and_the_first_token_are_the_dense_model_s(load):
     assert ours.logprobs[0] == theirs.logprobs[0]
     assert ours.logprobs[1] != theirs.logprobs[1]
     assert outcome(same) == outcome(theirs)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_quantized_checkpoint_keeps_its_bits_when_placed_by_input(tmp_path, name):
+    folder = write_case(tmp_path, name, intermediate_size=544).folder  # over a slice of rows
+    tokens = random_tokens(40)
+    with LLM(folder, threads=1) as dense, LLM(folder, threads=2, sparsity=0.4) as sparse:
+        expected = dense.logits(tokens)
+        together = sparse._logits(tokens, n_dense=30)
+        sparse._model.engine.backend.max_step_tokens = 1
+        singly = sparse._logits(tokens, n_dense=30)
+    assert together[:30].tobytes() == expected[:30].tobytes()
+    assert singly.tobytes() == together.tobytes()
+    assert (together[30:] != expected[30:]).any(axis=1).all()
+
+
+@pytest.mark.parametrize("name", ["gptq-3-order", "gptq-64-order", "gptq-48", "gptq-mixed"])
+def test_reordered_inputs_keep_their_own_importance(tmp_path, monkeypatch, name):
+    written, found = write_case(tmp_path, name), []
+
+    def column_energies(strips, storage, workers):
+        found.append(importance.column_energies(strips, storage, workers))
+        return found[-1]
+
+    monkeypatch.setattr(weights, "column_energies", column_energies)
+    LLM(written.folder, quant="none", threads=1, sparsity=0.4).close()
+    squares = np.square(written.matrices["model.layers.1.mlp.down_proj.weight"]).sum(axis=0)
+    assert found[-1] == pytest.approx(squares / squares.mean(), rel=1e-3)
 
 
 @pytest.mark.parametrize("n_prompt", [1, 63, 64, 65])

@@ -1,8 +1,9 @@
 from pathlib import Path
 
 import pytest
-from support.batches import chat_line, library_replies, replies, write_lines
+from support.batches import chat_line, library_replies, replies, start_batch, write_lines
 
+from nybble import LLM
 from nybble.batch.setup import Setup
 
 
@@ -19,3 +20,14 @@ def test_a_worker_finds_the_draft_model_and_only_sparsity_binds_a_job(model, mon
     setup = Setup(model.name, {"speculate": model.name, "sparsity": 0.4}, {})
     assert Path(setup.for_worker(1).load_options["speculate"]) == model
     assert setup.binding_options() == {"sparsity": 0.4}
+
+
+def test_the_command_passes_a_draft_model_and_a_sparsity_on(model, source, output):
+    lines = [chat_line(i, max_tokens=30, speculate=True) for i in range(3)]
+    flags = ["-o", output, "-t", 1, "--speculate", model.name, "--sparsity", 0.5]
+    process = start_batch(model, write_lines(source, lines), *flags, cwd=model.parent)
+    said = process.communicate()[1]
+    assert process.returncode == 0, said
+    with LLM(model, threads=1, sparsity=0.5) as plain:
+        expected = library_replies(plain, [chat_line(i, max_tokens=30) for i in range(3)])
+    assert replies(output) == expected

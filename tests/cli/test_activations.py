@@ -3,11 +3,13 @@ import os
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from support.powerinfer import CONTEXT, FFN_WIDTH, RANKS, WIDTH, reference, tiny_powerinfer
-from support.tiny import tiny_llama
+from support.tiny import tiny_gpt2, tiny_llama
 
 from nybble.checkpoints import open_checkpoint
 from nybble.cli.facts import gather_facts
+from nybble.cli.inspect import inspect
 from nybble.errors import InputError, OptionError
 from nybble.measure.activations.split import summarize
 from nybble.models import describe
@@ -157,3 +159,15 @@ def test_refusals(nybble, model):
         gather_facts(str(model), "auto", needs_firing=True)
     _, err = nybble("quantize", model, "-o", model.parent / "out.gguf", status=1)
     assert "is a PowerInfer model" in err
+
+
+def test_an_ordinary_relu_model_is_counted_and_its_counts_found_again(model, text):
+    folder = str(tiny_gpt2(model.parent / "relu", activation_function="relu"))
+    before, counted, after = (
+        CliRunner().invoke(inspect, [folder, *flags], catch_exceptions=False).stdout
+        for flags in ([], ["--activations", text], [])
+    )
+    assert "none; --activations makes them" in before
+    assert f"over {len(TOKENS)} tokens" in counted
+    assert "cached by --activations" in after
+    assert after.partition("\nactive")[2] == counted.partition("\nactive")[2]

@@ -17,6 +17,8 @@ from support.reference import (
 )
 
 from nybble import LLM
+from nybble._core import Placement
+from nybble.backends.cpu import layouts
 from nybble.checkpoints.fields import Fields
 from nybble.cli.facts import gather_facts
 from nybble.errors import CheckpointError
@@ -129,3 +131,20 @@ def test_awq_activation_scales_undo_those_in_the_next_matrix(case, tmp_path, nam
     save_file(tensors, path)
     with pytest.raises(CheckpointError, match=r"act\.scales' holds a divisor of 0"):
         LLM(tmp_path)
+
+
+@pytest.mark.parametrize("activations", ["int8", "float"])
+@pytest.mark.parametrize("quant", ["none", "int8", "int5", "int4", "int3", "nf4"])
+@pytest.mark.parametrize("name", ["opt", "opt 350m"])
+def test_skipping_relu_s_zeros_changes_no_bit(case, monkeypatch, name, quant, activations):
+    def run(step_tokens):
+        with LLM(case(name).folder, quant=quant, activations=activations, threads=1) as llm:
+            llm._model.engine.backend.max_step_tokens = step_tokens
+            return llm.logits(TOKENS).tobytes(), llm._weight_counts()
+
+    (singly, (n_skipped, n_weights)), (together, _) = run(1), run(256)
+    monkeypatch.setattr(layouts, "_place", lambda *_: Placement.strips)
+    assert run(256) == (singly, (0, 0))
+    assert together == singly
+    if quant == "none" or activations == "int8":
+        assert n_skipped > 0.3 * n_weights

@@ -9,7 +9,7 @@ import pytest
 from engine.fake import eventually
 from server.talk import TEXT, ask, connect, receive, send, streamed_text
 
-from nybble import cli
+from nybble import LLM, cli
 
 KEY = "sk-from-the-environment"
 BEARER = {"Authorization": f"Bearer {KEY}"}
@@ -61,8 +61,9 @@ def test_a_busy_port_is_refused_before_loading(refusal):
 
 
 @pytest.fixture
-def served(letters_folder):
+def served(letters_folder, request):
     flags = ["--port", "0", "-t", "1", "--quant", "none", "-n", "7", "--temp", "0"]
+    flags += getattr(request, "param", [])
     with subprocess.Popen(
         [sys.executable, "-m", "nybble", "serve", letters_folder, *flags],
         stdout=subprocess.PIPE,
@@ -117,3 +118,15 @@ def test_a_second_signal_stops_at_once(served):
         assert "finishing 1 sequence" in process.stdout.readline()
         process.send_signal(signal.SIGTERM)
         assert process.wait(20) == 128 + signal.SIGTERM
+
+
+@pytest.mark.parametrize("served", [["--speculate", "lookup"]], indirect=True)
+def test_speculation_gives_the_library_s_plain_text(served, letters_folder):
+    _, url = served
+    options = {"max_tokens": 200, "temperature": 0.7, "seed": 3}
+    body = {"prompt": "Hi", "logit_bias": {"97": 100, "98": 60}} | options
+    on, off = (ask(url, TEXT, body | more, BEARER).json for more in ({}, {"speculate": False}))
+    with LLM(letters_folder, quant="none", threads=1) as llm:
+        expected = llm.generate("Hi", logit_bias={97: 100, 98: 60}, **options).text
+    assert on["choices"][0]["text"] == off["choices"][0]["text"] == expected
+    assert on["timings"]["accepted_tokens"] > 0 == off["timings"]["drafted_tokens"]

@@ -6,6 +6,7 @@ import sys
 import gguf
 import numpy as np
 import pytest
+from support.powerinfer import tiny_powerinfer
 
 from nybble import LLM, NybbleError
 from nybble.measure.bench import synthetic
@@ -130,3 +131,15 @@ def test_speculation_is_timed_with_a_caution_but_never_against_a_peer(
     peer = fake_peer("llama")
     with pytest.raises(NybbleError, match="Drop --against or --speculate"):
         bench(*arguments, "--against", peer.folder)
+
+
+def test_predictors_skip_more_than_relu_alone(bench, tmp_path):
+    path = tmp_path / "m.powerinfer.gguf"
+    tiny_powerinfer(path, "llama", "Q4_0", threshold=1e9)
+
+    def skipped(*flags):
+        (result,) = bench(path, "--in-out", "8-20", "-r", 1, "--json", *flags)["results"]
+        return result["decode"]["skipped_share"]
+
+    assert skipped() > 0.8  # no neuron passes, so only the predictors are read
+    assert skipped("--sparsity", 0) == pytest.approx(0.5, abs=0.1)
