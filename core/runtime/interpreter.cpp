@@ -90,6 +90,11 @@ bool Interpreter::run(int first_operation, int end_operation,
   return !workspace_.stop.stopped();
 }
 
+const Rows& Interpreter::buffer(int index) const {
+  require(index != program_.logits, "the logits are used as an ordinary buffer");
+  return workspace_.buffers.at(index);
+}
+
 void Interpreter::run(const Embed& op) {
   const auto index = [&](const Row& row) { return op.by_position ? row.position : row.token; };
   for (const Row& row : workspace_.rows) {

@@ -44,7 +44,7 @@ class Interpreter {
   bool run(int first_operation, int end_operation, const std::function<bool()>& should_stop);
   int n_operations() const { return int(program_.operations.size()); }
   int n_rows() const { return workspace_.n_rows(); }
-  const Rows& buffer(int index) const { return workspace_.buffers.at(index); }
+  const Rows& buffer(int index) const;  // not the logits, which are the caller's
 
   const WeightCounts& weight_counts() const { return weight_counts_; }
   // The time that each operation has taken in all steps so far.

@@ -143,7 +143,7 @@ def test_skipping_relu_s_zeros_changes_no_bit(case, monkeypatch, name, quant, ac
             return llm.logits(TOKENS).tobytes(), llm._weight_counts()
 
     (singly, (n_skipped, n_weights)), (together, _) = run(1), run(256)
-    monkeypatch.setattr(layouts, "_place", lambda *_: Placement.strips)
+    monkeypatch.setattr(layouts, "_place", lambda *_, **__: Placement.strips)
     assert run(256) == (singly, (0, 0))
     assert together == singly
     if quant == "none" or activations == "int8":

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nybble._core import Layout
 from nybble.backends.cpu.costs import Costs, count_costs
-from nybble.backends.cpu.layouts import Storages, choose_storage, packed_bytes
+from nybble.backends.cpu.layouts import FLOAT_LAYOUTS, Storages, choose_storage, packed_bytes
 from nybble.checkpoints import Checkpoint
 from nybble.errors import OptionError
 from nybble.loading.options import MAX_CONTEXT, LoadOptions
@@ -20,7 +19,6 @@ from nybble.text import Tokenizer, tokenizer_from_folder, tokenizer_from_gguf
 
 CACHE_SHARE_OF_FREE_MEMORY = 0.8
 _INT4_FROM_PARAMETERS = 1_000_000_000
-_FLOAT_LAYOUTS = (Layout.F32, Layout.F16, Layout.BF16)
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ def form_intent(checkpoint: Checkpoint, options: LoadOptions) -> Intent:
     if options.sparsity:
         plan = with_sparsity(plan, options.sparsity)
     quant = resolve_quant(options.quant, checkpoint, count_parameters(plan), options.activations)
-    storages = choose_storage(plan, quant)
+    storages = choose_storage(plan, quant, options.activations)
     if options.sparsity and options.activations == "float":
         _check_float_weights(plan, storages, checkpoint)
     weight_bytes, costs = packed_bytes(storages), count_costs(plan, storages, options.kv)
@@ -121,7 +119,7 @@ def _check_sparse_model(spec: Spec, name: str) -> None:
 def _check_float_weights(plan: Plan, storages: Storages, checkpoint: Checkpoint) -> None:
     sparse = (op for op in plan.operations if isinstance(op, Linear) and op.sparsity)
     tensors = (t for op in sparse for each in op.projections for t in (each.weight, each.gate) if t)
-    if any(storages[tensor].layout not in _FLOAT_LAYOUTS for tensor in tensors):
+    if any(storages[tensor].layout not in FLOAT_LAYOUTS for tensor in tensors):
         other_fix = "" if checkpoint.is_quantized else ', or set quant to "none"'
         raise OptionError(
             'With activations="float", quantized weights are all read whatever the sparsity. '

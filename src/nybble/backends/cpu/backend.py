@@ -48,7 +48,7 @@ class CpuBackend:
     """Implements Backend. `quant` applies to float matrices; others are repacked without loss.
 
     With `cpus`, all work is done on those CPUs, and so all memory comes from their NUMA node.
-    A caller that has already called `choose_storage(plan, quant)` passes the result as `storages`.
+    A caller that has already called `choose_storage` passes the result as `storages`.
     """
 
     page_tokens = _core.PAGE_TOKENS
@@ -75,7 +75,7 @@ class CpuBackend:
         self.n_vocab = plan.logits.width
         self.is_sparse = any(isinstance(op, Linear) and op.sparsity for op in plan.operations)
         self.page_bytes = kv_bytes_per_token(plan, kv) * self.page_tokens
-        storages = storages or choose_storage(plan, quant)
+        storages = storages or choose_storage(plan, quant, activations)
         self.weight_bytes = packed_bytes(storages)
         self._labels = [label_operation(operation) for operation in plan.operations]
         self._attends = [i for i, op in enumerate(plan.operations) if isinstance(op, Attend)]

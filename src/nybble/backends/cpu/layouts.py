@@ -33,7 +33,8 @@ _QUANTIZED_LAYOUTS = {
     "nf4": (Layout.GROUPEDNF4, Layout.FLAT4, Layout.FLAT6),
 }
 _QUANTIZED_BLOCK_GROUPS = 2  # of the grouped ones
-_TRANSPOSABLE = (Layout.F32, Layout.F16, Layout.BF16, Layout.FLAT4, Layout.FLAT8)
+FLOAT_LAYOUTS = (Layout.F32, Layout.F16, Layout.BF16)
+_TRANSPOSABLE = (*FLOAT_LAYOUTS, Layout.FLAT4, Layout.FLAT8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +86,7 @@ class Storage:
 Storages = dict[Tensor, Storage]
 
 
-def choose_storage(plan: Plan, quant: str) -> Storages:
+def choose_storage(plan: Plan, quant: str, activations: str = "int8") -> Storages:
     """Every matrix, once, in the order that a step reads them."""
     chosen: Storages = {}
     mostly_zero: dict[Buffer, bool] = {}
@@ -115,7 +116,10 @@ def choose_storage(plan: Plan, quant: str) -> Storages:
                 place = _HEAD if projection.out == plan.logits else _LAYER
                 for tensor in filter(None, (projection.gate, projection.weight)):
                     add(tensor, place, keep=operation.keep_floats)
-                    placement = _place(operation, projection, mostly_zero)
+                    # Float inputs to quantized weights take the dense product, zeros and all.
+                    can_skip = activations == "int8" or chosen[tensor].layout in FLOAT_LAYOUTS
+                    skips = can_skip and mostly_zero.get(operation.source, False)
+                    placement = _place(operation, projection, skips_zeros=skips)
                     chosen[tensor] = _placed(tensor, chosen[tensor], placement)
                 mostly_zero[projection.out] = projection.activation == "relu"
         elif isinstance(operation, Experts):
@@ -130,12 +134,12 @@ def packed_bytes(storages: Storages) -> int:
     return sum(storage.n_bytes for storage in storages.values())
 
 
-def _place(op: Linear, projection: Projection, mostly_zero: dict[Buffer, bool]) -> Placement:
+def _place(op: Linear, projection: Projection, *, skips_zeros: bool) -> Placement:
     if op.gating:
         return Placement.by_output
     if projection.transposed:
         return Placement.transposed
-    return Placement.by_input if op.sparsity or mostly_zero.get(op.source) else Placement.strips
+    return Placement.by_input if op.sparsity or skips_zeros else Placement.strips
 
 
 def _placed(tensor: Tensor, storage: Storage, placement: Placement) -> Storage:
