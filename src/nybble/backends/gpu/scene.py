@@ -1,0 +1,117 @@
+"""What a Plan compiles to, before any device is involved: areas of memory, and dispatches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble.backends.cpu.layouts import Storages
+from nybble.checkpoints.tensor import Tensor
+from nybble.errors import ResourceError
+from nybble.models.plan import Buffer
+
+MAX_ROWS = 256  # tokens in a step
+
+# The struct in `Scene.rows`, for a read-only storage binding.
+ROWS_WGSL = f"""
+struct Rows {{
+  count: u32,
+  tokens: array<u32, {MAX_ROWS}>,
+  positions: array<u32, {MAX_ROWS}>,
+}}
+"""
+
+
+class OutOfGpuMemory(ResourceError):
+    """The device refused an allocation, so a smaller placement may still work."""
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    binding_bytes: int  # the most in one buffer or binding
+    storage_bindings: int  # in one shader
+    workgroup_bytes: int
+    workgroup_threads: int
+    workgroups: int  # along one dimension of a dispatch
+    has_f16: bool
+    has_subgroups: bool
+    has_packed_dot: bool
+
+
+# What WebGPU promises of every adapter.
+BASELINE = Capabilities(128 << 20, 8, 16384, 256, 65535, False, False, False)
+
+
+@dataclass(frozen=True)
+class WeightBytes:
+    """A range of a matrix's bytes in strips (core/kernels/layout.h), as `Storage.in_strips` says."""
+
+    tensor: Tensor
+    start: int
+
+
+@dataclass(eq=False)
+class Area:
+    """One buffer on the device. What `contents` does not fill is zero."""
+
+    n_bytes: int
+    kind: Literal["weights", "kv", "scratch"]
+    contents: NDArray[np.generic] | WeightBytes | None = None
+    is_uniform: bool = False
+
+
+@dataclass(frozen=True)
+class Shader:
+    """WGSL with one entry point, `main`. Equal shaders share a pipeline."""
+
+    label: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    shader: Shader
+    bindings: tuple[Area, ...]  # group 0, in order; the shader must use them all
+    workgroups: Callable[[int], tuple[int, int, int]]  # from the number of rows
+    row_counts: range = range(1, MAX_ROWS + 1)  # it runs only with this many rows
+
+
+def row_stride(width: int) -> int:
+    """In floats. A row's padding is zero, and must stay so."""
+    return -(-width // 32) * 32
+
+
+@dataclass
+class Scene:
+    """The areas that a Plan's operations share. Only those that a Dispatch binds are allocated."""
+
+    capabilities: Capabilities
+    storages: Storages
+    rounds_inputs: bool  # activations="int8"
+    rows: Area  # the live rows; KeepWanted replaces it
+    logits: Buffer
+    max_logit_rows: int
+    _shared: dict[Hashable, Area] = field(default_factory=dict)
+
+    def buffer(self, buffer: Buffer) -> Area:
+        """Float32, [rows][row_stride(width)]."""
+        n_rows = self.max_logit_rows if buffer == self.logits else MAX_ROWS
+        return self.scratch(buffer, 4 * n_rows * row_stride(buffer.width))
+
+    def scratch(self, key: Hashable, n_bytes: int) -> Area:
+        """The same area for the same key, as large as the most that was asked."""
+        area = self.shared(key, lambda: Area(0, "scratch"))
+        area.n_bytes = max(area.n_bytes, n_bytes)
+        return area
+
+    def shared(self, key: Hashable, make: Callable[[], Area]) -> Area:
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def constant(self, values: NDArray[np.generic], *, is_uniform: bool = False) -> Area:
+        return Area(-(-values.nbytes // 16) * 16, "weights", values, is_uniform)
