@@ -110,7 +110,9 @@ def test_a_model_runs_on_one_of_two_pretended_nodes(tmp_path, monkeypatch):
         runner.join()
         assert seen == {last}
 
-    monkeypatch.setattr(loading.intent, "place_threads", lambda *_: ThreadChoice(3, "", cpus={last}))
+    monkeypatch.setattr(
+        loading.intent, "place_threads", lambda *_: ThreadChoice(3, "", cpus={last})
+    )
     before = set(os.listdir("/proc/self/task"))
     with LLM(folder):
         workers = set(os.listdir("/proc/self/task")) - before
