@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -180,3 +181,5 @@ class Plan:
     operations: tuple[Operation, ...]
     logits: Buffer  # written by the last operation, a Linear; its width is the vocabulary's size
     layer_starts: tuple[int, ...] = ()  # each layer's first operation, and then the one after all
+    # For a part of a model: the whole's `guess_energies`, so that it is quantized the same way.
+    energies: Mapping[Tensor, Vector] | None = field(default=None, compare=False)

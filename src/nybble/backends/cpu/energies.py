@@ -15,6 +15,8 @@ def guess_energies(plan: Plan) -> dict[Tensor, Vector]:
 
     Guesses for the others, from the matrices that make their inputs, gain very little.
     """
+    if plan.energies is not None:
+        return dict(plan.energies)
     guesses: dict[Tensor, Vector] = {}
     normed: dict[Buffer, Vector | None] = {}
     for operation in plan.operations:

@@ -132,9 +132,10 @@ def translate(
     """The Program, and each buffer's index in it."""
     translator = _Translator(weights, float_input=activations == "float")
     operations = [translator.operation(operation) for operation in plan.operations]
+    logits = translator.buffer(plan.logits)  # a part of a model may never write them
     program = _core.Program(
         [buffer.width for buffer in translator.buffers],
-        translator.buffers[plan.logits],
+        logits,
         [_core.KVSlot(slot.n_kv_heads, slot.head_size) for slot in translator.slots],
         _core.KVType[kv],
         [_core.Rope(rope.frequencies, rope.adjacent, rope.magnitude) for rope in translator.ropes],

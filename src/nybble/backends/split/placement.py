@@ -1,0 +1,168 @@
+"""Deciding, without reading a weight, how much of a model goes to the GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble.backends.cpu.layouts import Storages, choose_storage, packed_bytes
+from nybble.backends.gpu.compiling import Footprint, count_bytes
+from nybble.backends.gpu.scene import Capabilities
+from nybble.backends.split.neurons import why_not_by_neuron
+from nybble.backends.split.priorities import Priorities, layers_of
+from nybble.backends.split.stages import Side, Split
+from nybble.errors import OptionError
+from nybble.machine import format_bytes
+from nybble.models.plan import Linear, Plan
+
+
+@dataclass(frozen=True)
+class Placement:
+    footprint: Footprint  # on the GPU
+    cpu_weight_bytes: int
+    gpu_layers: int  # the last ones; with `hot_neurons`, but for their other neurons
+    n_layers: int
+    hot_neurons: tuple[int, ...] | None  # for each layer, if firing counts placed them
+    ffn_width: int | None  # likewise
+    head_on_gpu: bool
+    why_by_layer: str | None  # if there were firing counts and they were not used
+    n_pages: int
+    parts: Split | Side = field(repr=False)  # a Side is the whole model
+
+    @property
+    def is_whole(self) -> bool:
+        return isinstance(self.parts, Side)
+
+    @property
+    def embedding_on_gpu(self) -> bool:
+        return self.is_whole
+
+    def describe(self) -> str:
+        on_gpu = f"on the GPU ({format_bytes(self.footprint.total)})"
+        if self.is_whole:
+            return f"the whole model {on_gpu}"
+        parts = [f"{self.gpu_layers} of {self.n_layers} layers"]
+        if self.hot_neurons is not None and self.ffn_width:
+            parts[0] = f"the attention of {parts[0]}"
+            parts.append(f"{sum(self.hot_neurons):,} of {self.n_layers * self.ffn_width:,} neurons")
+        if self.head_on_gpu:
+            parts.append("the head")
+        listed = " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
+        line = f"{listed} {on_gpu}, the rest on the CPU ({format_bytes(self.cpu_weight_bytes)})"
+        return f"{line}; by layer, because {self.why_by_layer}" if self.why_by_layer else line
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "whole": self.is_whole,
+            "layers": self.n_layers,
+            "gpu_layers": self.gpu_layers,
+            "head_on_gpu": self.head_on_gpu,
+            "embedding_on_gpu": self.embedding_on_gpu,
+            "hot_neurons": None if self.hot_neurons is None else list(self.hot_neurons),
+            "why_by_layer": self.why_by_layer,
+            "gpu_bytes": self.footprint.total,
+            "gpu_weight_bytes": self.footprint.weights,
+            "gpu_kv_bytes": self.footprint.kv,
+            "gpu_scratch_bytes": self.footprint.scratch,
+            "cpu_weight_bytes": self.cpu_weight_bytes,
+        }
+
+
+def place(
+    plan: Plan,
+    storages: Storages | None,
+    *,
+    quant: str,
+    kv: str,
+    activations: str,
+    n_pages: int,
+    capabilities: Capabilities,
+    budget: int | None,
+    n_layers: int | None,
+    firing: NDArray[np.float64] | None,
+) -> Placement:
+    """The last `n_layers`, or else as much as fits in `budget` bytes, or else everything.
+
+    Raises OptionError if those layers, or even one, do not fit. A caller that has already called
+    `choose_storage` passes the result as `storages`.
+    """
+    _check(plan, n_layers)
+    whole = Side(plan, storages or choose_storage(plan, quant, activations))
+    why_by_layer = None
+    if firing is not None:
+        why_by_layer = why_not_by_neuron(layers_of(plan), firing)
+        if n_layers is not None:
+            why_by_layer = "a number of layers was asked for"
+    firing = None if why_by_layer else firing
+    order = Priorities(plan, whole.storages, firing)
+
+    @cache
+    def take(n_parts: int) -> Placement:
+        split = order.split(n_parts) if n_parts < order.n_parts else None
+        gpu = split.gpu if split else whole
+        footprint = count_bytes(
+            gpu.plan,
+            gpu.storages,
+            kv=kv,
+            activations=activations,
+            n_pages=n_pages,
+            capabilities=capabilities,
+            exported=split.exported if split else (),
+        )
+        return Placement(
+            footprint=footprint,
+            cpu_weight_bytes=packed_bytes(split.cpu.storages) if split else 0,
+            gpu_layers=min(n_parts, order.n_layers),
+            n_layers=order.n_layers,
+            hot_neurons=order.hot_neurons(n_parts),
+            ffn_width=None if firing is None else firing.shape[1],
+            head_on_gpu=n_parts > order.n_layers,
+            why_by_layer=why_by_layer if split else None,
+            n_pages=n_pages,
+            parts=split or whole,
+        )
+
+    def size(n_parts: int) -> int:
+        return take(n_parts).footprint.total
+
+    if n_layers is not None:
+        n_parts = n_layers if n_layers <= order.n_layers else order.n_parts
+        if budget is not None and size(n_parts) > budget:
+            raise OptionError(
+                f"With {take(n_parts).gpu_layers} of {order.n_layers} layers on the GPU, this model "
+                f"needs {_at_least(size(n_parts))} there, but vram_budget is "
+                f"{format_bytes(budget)}. Ask for fewer layers, or give the budget alone."
+            )
+        return take(n_parts)
+    if budget is None or size(order.n_parts) <= budget:
+        return take(order.n_parts)
+    if size(1) > budget:
+        raise OptionError(
+            f"A vram_budget of {format_bytes(budget)} is too small for even one layer of this "
+            f"model. Give at least {_at_least(min(size(1), size(order.n_parts)))}, lower the "
+            "context, or use the CPU."
+        )
+    # Two budgets make the same probes until the larger passes one that the smaller fails. So it
+    # never ends lower, even where a longer prefix happens to need less scratch.
+    fits, too_many = 1, order.n_parts
+    while too_many - fits > 1:
+        middle = (fits + too_many) // 2
+        fits, too_many = (middle, too_many) if size(middle) <= budget else (fits, middle)
+    return take(fits)
+
+
+def _check(plan: Plan, n_layers: int | None) -> None:
+    if n_layers is not None and n_layers < 1:
+        raise OptionError(f"The GPU needs at least 1 layer, not {n_layers}. For none, use the CPU.")
+    if any(isinstance(op, Linear) and op.sparsity for op in plan.operations):
+        raise OptionError("sparsity works only on the CPU. Leave it out, or use the CPU alone.")
+
+
+def _at_least(n_bytes: int) -> str:
+    """Rounded up, so that it is enough when typed back."""
+    unit = 10 ** max(0, len(str(n_bytes)) - 3)
+    return format_bytes(-(-n_bytes // unit) * unit)

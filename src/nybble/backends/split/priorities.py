@@ -1,0 +1,76 @@
+"""The fixed order in which a model's parts go to the GPU, and what each prefix of it amounts to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble.backends.cpu.energies import guess_energies
+from nybble.backends.cpu.layouts import Storages
+from nybble.backends.split.neurons import Cutter
+from nybble.backends.split.stages import Split, Work, connect
+from nybble.models.plan import Operation, Plan
+
+BLOCK_NEURONS = 256
+
+
+def layers_of(plan: Plan) -> list[tuple[Operation, ...]]:
+    return [plan.operations[start:stop] for start, stop in pairwise(plan.layer_starts)]
+
+
+class Priorities:
+    """Layers from the last backwards, the head, any blocks of neurons, and last the embedding.
+
+    With `firing`, a layer goes without its FFN, whose neurons follow by falling count.
+    """
+
+    def __init__(self, plan: Plan, storages: Storages, firing: NDArray[np.float64] | None) -> None:
+        self._plan, self._storages, self._layers = plan, storages, layers_of(plan)
+        self._energies = guess_energies(plan)
+        self.n_layers = len(self._layers)
+        self._ranked: NDArray[np.intp] | None = None  # [n_layers, ffn_width], busiest first
+        self._block_layers = np.empty(0, np.intp)
+        if firing is not None:
+            counts = firing.astype(np.float64)
+            self._ranked = np.argsort(-counts, axis=1, kind="stable")
+            self._block_layers = _order_blocks(np.take_along_axis(counts, self._ranked, axis=1))
+        self.n_parts = self.n_layers + 1 + len(self._block_layers) + 1
+
+    def hot_neurons(self, n_parts: int) -> tuple[int, ...] | None:
+        if self._ranked is None:
+            return None
+        taken = self._block_layers[: max(0, n_parts - self.n_layers - 1)]
+        n_blocks = np.bincount(taken, minlength=self.n_layers)
+        return tuple(np.minimum(n_blocks * BLOCK_NEURONS, self._ranked.shape[1]).tolist())
+
+    def split(self, n_parts: int) -> Split:
+        """With at least one part on the GPU, and not all."""
+        cutter = Cutter(dict(self._storages), dict(self._energies))
+        works = list(self._works(n_parts, cutter))
+        return connect(works, self._plan.logits, cutter.storages, cutter.energies)
+
+    def _works(self, n_parts: int, cutter: Cutter) -> Iterator[Work]:
+        operations, starts = self._plan.operations, self._plan.layer_starts
+        first, hot_neurons = max(0, self.n_layers - n_parts), self.hot_neurons(n_parts)
+        yield Work(cpu=list(operations[: starts[first]]))
+        if self._ranked is None or hot_neurons is None:
+            yield Work(gpu=list(operations[starts[first] : starts[-1]]))
+        else:
+            for index in range(first, self.n_layers):
+                is_hot = np.zeros(self._ranked.shape[1], np.bool_)
+                is_hot[self._ranked[index, : hot_neurons[index]]] = True
+                hot, cold = np.flatnonzero(is_hot), np.flatnonzero(~is_hot)
+                yield from cutter.cut(self._layers[index], hot, cold)
+        head = list(operations[starts[-1] :])
+        yield Work(gpu=head) if n_parts > self.n_layers else Work(cpu=head)
+
+
+def _order_blocks(falling: NDArray[np.float64]) -> NDArray[np.intp]:
+    """Each block's layer, by falling mean count. Equal blocks take turns among the layers."""
+    n_layers, width = falling.shape
+    starts = np.arange(0, width, BLOCK_NEURONS)
+    means = np.add.reduceat(falling, starts, axis=1) / np.diff(starts, append=width)
+    return np.argsort(-means.T, axis=None, kind="stable") % n_layers

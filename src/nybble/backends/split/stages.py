@@ -1,0 +1,197 @@
+"""From stages of work on two devices to a Plan for each, and the buffers that pass between them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble.backends.cpu.layouts import Storages
+from nybble.checkpoints.tensor import Tensor
+from nybble.models import plan as p
+from nybble.models.plan import Buffer, Operation, Plan, Vector
+
+Rows = NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class Join:
+    """out = hot + cold or, with `columns`, their columns side by side in that order."""
+
+    hot: Buffer
+    cold: Buffer
+    out: Buffer
+    columns: NDArray[np.intp] | None = None
+
+    def __call__(self, hot: Rows, cold: Rows) -> Rows:
+        if self.columns is None:
+            return hot + cold
+        return np.concatenate((hot, cold), axis=1).take(self.columns, axis=1)
+
+
+@dataclass
+class Work:
+    """What the two devices do at the same time. Neither sees the other's results."""
+
+    gpu: list[Operation] = field(default_factory=list)
+    cpu: list[Operation] = field(default_factory=list)
+    join: Join | None = None
+
+
+@dataclass
+class Segment:
+    """A range of one device's Plan, and the buffers that it takes from and gives to the host."""
+
+    start: int
+    stop: int
+    inputs: list[Buffer] = field(default_factory=list)
+    outputs: list[Buffer] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Stage:
+    gpu: Segment | None
+    cpu: Segment | None
+    join: Join | None
+    drops_rows: bool  # it holds the GPU's KeepWanted
+
+
+@dataclass(frozen=True)
+class Side:
+    plan: Plan
+    storages: Storages
+
+
+@dataclass(frozen=True)
+class Split:
+    gpu: Side
+    cpu: Side
+    stages: tuple[Stage, ...]
+
+    @property
+    def exported(self) -> frozenset[Buffer]:
+        """The buffers that ever leave the GPU."""
+        return frozenset(out for stage in self.stages if stage.gpu for out in stage.gpu.outputs)
+
+
+def connect(
+    works: Iterable[Work], logits: Buffer, storages: Storages, energies: Mapping[Tensor, Vector]
+) -> Split:
+    """KeepWanted must be the GPU's. The CPU gets one that keeps nothing, to drop the same rows."""
+    gpu, cpu, host = _Device(), _Device(), set[Buffer]()
+    writers: dict[Buffer, Segment] = {}
+    stages, cpu_must_drop = [], False
+
+    def fetch(buffer: Buffer) -> None:
+        if buffer not in host:
+            writers[buffer].outputs.append(buffer)
+            host.add(buffer)
+
+    def outdate(buffer: Buffer) -> None:
+        for current in (gpu.current, cpu.current, host):
+            current.discard(buffer)
+
+    for work in _merged(works):
+        if cpu_must_drop and work.cpu:
+            # Outside the segment, whose inputs arrive with the rows already dropped.
+            cpu.operations.append(p.KeepWanted(()))
+            cpu_must_drop = False
+        on_gpu, on_cpu = gpu.add(work.gpu), cpu.add(work.cpu)
+        parts = [(gpu, on_gpu, work.gpu), (cpu, on_cpu, work.cpu)]
+        for _, segment, _ in parts:
+            for buffer in segment.inputs if segment else ():
+                fetch(buffer)
+        for device, segment, operations in parts:
+            for buffer in (each for operation in operations for each in _writes(operation)):
+                assert segment is not None
+                outdate(buffer)
+                device.current.add(buffer)
+                writers[buffer] = segment
+        if work.join:
+            fetch(work.join.hot)
+            fetch(work.join.cold)
+            outdate(work.join.out)
+            host.add(work.join.out)
+        drops_rows = any(isinstance(operation, p.KeepWanted) for operation in work.gpu)
+        cpu_must_drop |= drops_rows
+        stages.append(Stage(on_gpu, on_cpu, work.join, drops_rows))
+
+    def side(device: _Device) -> Side:
+        plan = Plan(tuple(device.operations), logits, energies=energies)
+        tensors = (each for operation in plan.operations for each in _matrices(operation))
+        return Side(plan, {tensor: storages[tensor] for tensor in tensors})
+
+    return Split(side(gpu), side(cpu), tuple(stages))
+
+
+@dataclass
+class _Device:
+    operations: list[Operation] = field(default_factory=list)
+    current: set[Buffer] = field(default_factory=set)  # those whose newest values it has
+
+    def add(self, operations: Sequence[Operation]) -> Segment | None:
+        if not operations:
+            return None
+        segment = Segment(len(self.operations), len(self.operations) + len(operations))
+        self.operations += operations
+        for operation in operations:
+            for buffer in _reads(operation):
+                if buffer not in self.current:
+                    segment.inputs.append(buffer)
+                    self.current.add(buffer)
+            self.current.update(_writes(operation))
+        return segment
+
+
+def _merged(works: Iterable[Work]) -> list[Work]:
+    """Joins the neighbours that are one device's alone."""
+    merged: list[Work] = []
+    for work in works:
+        last = merged[-1] if merged else None
+        if last and (not (last.cpu or work.cpu) or not (last.gpu or work.gpu)):
+            merged[-1] = Work(last.gpu + work.gpu, last.cpu + work.cpu)
+        else:
+            merged.append(work)
+    return merged
+
+
+def _reads(op: Operation) -> tuple[Buffer, ...]:
+    match op:
+        case p.Embed():
+            return (op.out,) if op.index == "position" else ()
+        case p.Norm():
+            return (op.source, op.out) if op.accumulate else (op.source,)
+        case p.Linear():
+            sums = (each.out for each in op.projections if each.accumulate)
+            return (op.source, *sums, *([op.gating.scores] if op.gating else []))
+        case p.StoreKV():
+            return op.key, op.value
+        case p.Attend():
+            return (op.query,)
+        case p.Experts():
+            return op.source, op.scores, op.out
+        case p.KeepWanted():
+            return op.buffers
+
+
+def _writes(op: Operation) -> tuple[Buffer, ...]:
+    match op:
+        case p.Linear():
+            return tuple(each.out for each in op.projections)
+        case p.StoreKV():
+            return ()
+        case p.KeepWanted():
+            return op.buffers
+        case _:
+            return (op.out,)
+
+
+def _matrices(op: Operation) -> Iterator[Tensor]:
+    if isinstance(op, p.Embed):
+        yield op.table
+    elif isinstance(op, p.Linear):
+        yield from (t for each in op.projections for t in (each.gate, each.weight) if t)
+    elif isinstance(op, p.Experts):
+        yield from (t for each in op.experts for t in (each.gate, each.up, each.down))
