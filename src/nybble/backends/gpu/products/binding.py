@@ -1,0 +1,49 @@
+"""What every product's dispatch needs: declarations, a grid, and small constants."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from nybble.backends.gpu.scene import ROWS_WGSL, Area, Scene
+
+THREADS = 64  # in a workgroup, unless a kernel says otherwise
+
+# Workgroups are counted in one dimension, and folded into two. The last few may be spare.
+GRID_WGSL = (
+    ROWS_WGSL
+    + f"""
+const THREADS = {THREADS}u;
+struct Place {{
+  @builtin(workgroup_id) workgroup: vec3u,
+  @builtin(num_workgroups) grid: vec3u,
+  @builtin(local_invocation_index) thread: u32,
+}}
+fn count_off(workgroup: vec3u, grid: vec3u) -> u32 {{ return workgroup.y * grid.x + workgroup.x; }}
+"""
+)
+
+
+def grid(scene: Scene, count: Callable[[int], int]) -> Callable[[int], tuple[int, int, int]]:
+    limit = scene.capabilities.workgroups
+
+    def fold(n_rows: int) -> tuple[int, int, int]:
+        n = count(n_rows)
+        height = max(1, -(-n // limit))
+        return -(-n // height), height, 1
+
+    return fold
+
+
+def declare(*variables: str) -> str:
+    """Each is "<address space> name: type". They are bound in this order."""
+    return "".join(f"@group(0) @binding({i}) var{each};\n" for i, each in enumerate(variables))
+
+
+def settings(scene: Scene, values: Sequence[int | float]) -> Area:
+    """A uniform struct of u32 and f32, by each value's type."""
+    words = [
+        np.float32(each).view(np.uint32) if isinstance(each, float) else each for each in values
+    ]
+    return scene.constant(np.array(words, np.uint32), is_uniform=True)

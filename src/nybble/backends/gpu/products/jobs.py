@@ -1,0 +1,95 @@
+"""Cutting projections into jobs that fit the adapter's bindings, and dispatching them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from nybble.backends.gpu.products.binding import THREADS, grid, settings
+from nybble.backends.gpu.products.epilogue import Epilogues, has_vectors
+from nybble.backends.gpu.products.inputs import Input, Inputs
+from nybble.backends.gpu.products.kernels import TILE_ITEMS, Form, Operand, product_shader
+from nybble.backends.gpu.products.matrices import Part, cut_matrix
+from nybble.backends.gpu.products.traits import PANEL_ROWS, divide_up
+from nybble.backends.gpu.scene import MAX_ROWS, Area, Dispatch, Scene
+from nybble.models.plan import Gating, Projection
+
+FEW_ROWS = range(1, 5)
+MANY_ROWS = range(FEW_ROWS.stop, MAX_ROWS + 1)
+_MOST_SLICES = 16
+
+
+@dataclass(frozen=True)
+class Job:
+    projection: Projection
+    outputs: range
+    operands: tuple[tuple[Part, Input], ...]  # the weight, and then any gate
+    out: Area
+
+
+@dataclass(frozen=True)
+class Routing:
+    routes: Area
+    experts: range  # those that the job's areas hold
+    n_chosen: int
+    items_per_input: int
+
+
+def cut_jobs(scene: Scene, projection: Projection, inputs: Inputs, out: Area) -> Iterator[Job]:
+    matrices = [cut_matrix(scene, each) for each in (projection.weight, projection.gate) if each]
+    edges = sorted({0, *(part.rows.stop for parts in matrices for part in parts)})
+    for start, stop in pairwise(edges):
+        parts = [part for parts in matrices for part in parts if start in part.rows]
+        operands = tuple((part, inputs.suit(part.storage)) for part in parts)
+        yield Job(projection, range(start, stop), operands, out)
+
+
+def count_bindings(jobs: Sequence[Job]) -> int:
+    """The storage bindings of a dispatch without gating or routing."""
+    own = sum(len(job.operands) + 1 for job in jobs)
+    return 1 + len(_inputs_of(jobs)) + own + any(has_vectors(job.projection) for job in jobs)
+
+
+def _inputs_of(jobs: Sequence[Job]) -> list[Input]:
+    return list(dict.fromkeys(source for job in jobs for _, source in job.operands))
+
+
+def dispatch_jobs(
+    scene: Scene, jobs: Sequence[Job], gating: Gating | None = None, routing: Routing | None = None
+) -> list[Dispatch]:
+    """One dispatch for few rows, and one for many."""
+    experts, n_chosen = (routing.experts, routing.n_chosen) if routing else (range(1), 1)
+    inputs, epilogues = _inputs_of(jobs), Epilogues()
+    fields: list[int | float] = []
+    areas = [scene.rows, *(each.area for each in inputs)]
+    for job in jobs:
+        for part, source in (job.operands[0], job.operands[-1]):
+            fields += part.fields(job.outputs.start, source.stride)
+        fields += epilogues.add(job.projection, job.outputs, gating.threshold if gating else 0)
+        fields += [len(job.outputs), experts.start, len(experts), n_chosen]
+        fields += [routing.items_per_input if routing else 1, 0, 0, 0]
+        areas += [*(part.area for part, _ in job.operands), job.out]
+    areas += epilogues.bindings(scene)
+    areas += [scene.buffer(gating.scores)] if gating else []
+    areas += [routing.routes] if routing else []
+    form = Form(
+        tuple(
+            tuple(Operand(a.storage.layout, b.is_rounded, inputs.index(b)) for a, b in job.operands)
+            for job in jobs
+        ),
+        has_vectors=any(has_vectors(job.projection) for job in jobs),
+        has_gating=gating is not None,
+        is_routed=routing is not None,
+        has_f16=scene.capabilities.has_f16,
+        n_slices=min(_MOST_SLICES, scene.capabilities.workgroup_threads // PANEL_ROWS),
+    )
+    bindings = (settings(scene, fields), *areas)
+    n_panels = n_chosen * sum(divide_up(len(job.outputs), PANEL_ROWS) for job in jobs)
+    n_tiles = len(experts) * sum(divide_up(len(job.outputs), THREADS) for job in jobs)
+    few = grid(scene, lambda n_rows: n_rows * n_panels)
+    many = grid(scene, lambda n_rows: divide_up(n_rows, TILE_ITEMS) * n_tiles)
+    return [
+        Dispatch(product_shader(form, many=False), bindings, few, FEW_ROWS),
+        Dispatch(product_shader(form, many=True), bindings, many, MANY_ROWS),
+    ]
