@@ -64,6 +64,14 @@ class Area:
     is_uniform: bool = False
 
 
+class View(Area):
+    """A part of another area. It starts at a multiple of 256 bytes."""
+
+    def __init__(self, whole: Area, start: int, n_bytes: int) -> None:
+        super().__init__(n_bytes, whole.kind)
+        self.whole, self.start = whole, start
+
+
 @dataclass(frozen=True)
 class Shader:
     """WGSL with one entry point, `main`. Equal shaders share a pipeline."""

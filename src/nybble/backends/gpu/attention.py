@@ -1,0 +1,158 @@
+"""The KV cache's areas, and the dispatches of StoreKV and Attend."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from nybble import _core
+from nybble.backends.gpu.scene import MAX_ROWS, Area, Dispatch, Scene, Shader, row_stride
+from nybble.backends.gpu.steps import StepLayout
+from nybble.backends.gpu.wgsl import reduction, shader, uniform
+from nybble.errors import UnsupportedError
+from nybble.models.plan import Attend, Buffer, KVSlot, Rope, StoreKV
+
+_THREADS = _core.PAGE_TOKENS
+_TILE_QUERIES = 4
+# With few rows, a context is split until there are about this many workgroups.
+_ENOUGH_WORKGROUPS = 512
+_MOST_SPLITS = 32
+_NO_WINDOW = 2**32 - 1
+_LOG2_E = math.log2(math.e)
+
+
+@dataclass(frozen=True)
+class Bank:
+    """The pages of one slot that fit in one binding."""
+
+    area: Area
+    pages: range
+    page_bytes: int
+
+
+class Cache:
+    def __init__(self, scene: Scene, layout: StepLayout, kv: str, n_pages: int) -> None:
+        self._scene, self._layout, self._kv, self._n_pages = scene, layout, kv, n_pages
+        self._quad_bytes = 4 if kv == "int8" else 8
+        self.banks: dict[KVSlot, list[Bank]] = {}
+
+    def store(self, op: StoreKV) -> list[Dispatch]:
+        code, n_kv_heads = self._shader("store_kv", op.slot), op.slot.n_kv_heads
+        value = self._scene.buffer(op.value)
+        return [
+            Dispatch(
+                code,
+                (*self._common(op.slot, bank, op.key, op.rope), value, bank.area),
+                lambda n_rows: (n_kv_heads, n_rows, 1),
+            )
+            for bank in self._banks(op.slot)
+        ]
+
+    def attend(self, op: Attend) -> list[Dispatch]:
+        scene, slot = self._scene, op.slot
+        group_heads, most_splits = op.n_heads // slot.n_kv_heads, min(_MOST_SPLITS, self._n_pages)
+        grids, most_workgroups = _grids(slot.n_kv_heads, group_heads, most_splits)
+        partials = scene.scratch("attention", most_workgroups * (slot.head_size + 2) * 16)
+        scoring = uniform(
+            scene,
+            group_heads,
+            min(op.window or _NO_WINDOW, _NO_WINDOW),
+            op.log_length or 0,
+            float(op.scale) * _LOG2_E,
+            float(op.soft_cap or 0) * _LOG2_E,
+        )
+        by_head = np.zeros(op.n_heads) if op.slopes is None else op.slopes * _LOG2_E
+        slopes = scene.shared(
+            ("slopes", by_head.tobytes()), lambda: scene.constant(by_head.astype(np.float32))
+        )
+        dispatches = [
+            Dispatch(
+                self._shader("attend", slot),
+                (
+                    *self._common(slot, bank, op.query, op.rope),
+                    scoring,
+                    slopes,
+                    bank.area,
+                    partials,
+                ),
+                grids.__getitem__,
+            )
+            for bank in self._banks(slot)
+        ]
+        merging = uniform(
+            scene, group_heads, row_stride(op.out.width), most_splits, _ENOUGH_WORKGROUPS
+        )
+        merge = Dispatch(
+            shader(
+                "rows",
+                "heads",
+                "merge",
+                THREADS=_THREADS,
+                SIZE=slot.head_size,
+                IS_INT8=self._kv == "int8",
+            ),
+            (merging, scene.rows, partials, scene.buffer(op.out)),
+            lambda n_rows: (*grids[n_rows][1:], 1),
+        )
+        return [*dispatches, merge]
+
+    def _shader(self, name: str, slot: KVSlot) -> Shader:
+        parts = "rows", reduction(self._scene), f"kv_{self._kv}", "heads", "cache", name
+        return shader(*parts, THREADS=_THREADS, SIZE=slot.head_size)
+
+    def _common(
+        self, slot: KVSlot, bank: Bank, source: Buffer, rope: Rope | None
+    ) -> tuple[Area, ...]:
+        """The bindings of shaders/cache.wgsl."""
+        rotation = (0, 0, False)
+        if rope:
+            rotation = len(rope.frequencies), self._layout.angle_starts[rope], rope.adjacent
+        fields = uniform(
+            self._scene,
+            bank.pages.start,
+            len(bank.pages),
+            slot.n_kv_heads,
+            bank.page_bytes // slot.n_kv_heads // self._quad_bytes,
+            row_stride(source.width),
+            *rotation,
+        )
+        return fields, self._scene.rows, self._layout.words, self._scene.buffer(source)
+
+    def _banks(self, slot: KVSlot) -> list[Bank]:
+        if slot not in self.banks:
+            if slot.head_size > _core.MAX_HEAD_SIZE:
+                raise UnsupportedError(
+                    f"The model's head size is {slot.head_size}, "
+                    f"but the limit is {_core.MAX_HEAD_SIZE}."
+                )
+            quads = 2 * -(-slot.head_size // 4) + (2 if self._kv == "int8" else 0)
+            # No less than on the CPU, so that a cache budget buys the same pages on both.
+            page_bytes = slot.n_kv_heads * max(
+                quads * _core.PAGE_TOKENS * self._quad_bytes,
+                _core.page_head_bytes(_core.KVType[self._kv], slot.head_size),
+            )
+            most = max(1, self._scene.capabilities.binding_bytes // page_bytes)
+            shares = [range(self._n_pages)[i : i + most] for i in range(0, self._n_pages, most)]
+            self.banks[slot] = [
+                Bank(Area(len(pages) * page_bytes, "kv"), pages, page_bytes) for pages in shares
+            ]
+        return self.banks[slot]
+
+
+@cache
+def _grids(
+    n_kv_heads: int, group_heads: int, most_splits: int
+) -> tuple[dict[int, tuple[int, int, int]], int]:
+    """(splits, KV heads, tiles) for each number of rows, and the largest product.
+
+    The context's length plays no part, so a step can be encoded before it is known.
+    """
+    grids = {}
+    for n_rows in range(1, MAX_ROWS + 1):
+        n_tiles = -(-n_rows * group_heads // _TILE_QUERIES)
+        n_splits = max(1, min(most_splits, _ENOUGH_WORKGROUPS // (n_kv_heads * n_tiles)))
+        grids[n_rows] = n_splits, n_kv_heads, n_tiles
+    return grids, max(map(math.prod, grids.values()))

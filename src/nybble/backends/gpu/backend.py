@@ -1,0 +1,297 @@
+"""A Plan loaded onto a GPU."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble import _core
+from nybble.backends.base import Chunk
+from nybble.backends.cpu.energies import guess_energies
+from nybble.backends.cpu.layouts import Storages
+from nybble.backends.gpu.adapters import Adapter, is_forked
+from nybble.backends.gpu.compiling import MAX_LOGIT_ROWS, Program, compile_plan
+from nybble.backends.gpu.device import Commands, Copy, Device, never
+from nybble.backends.gpu.scene import MAX_ROWS, Dispatch, row_stride
+from nybble.backends.gpu.steps import cut_by_logits
+from nybble.backends.gpu.uploading import upload
+from nybble.checkpoints.tensor import Tensor
+from nybble.errors import ClosedError, ResourceError, UnsupportedError
+from nybble.machine import format_bytes
+from nybble.models.plan import Buffer, KeepWanted, Plan, Vector
+
+Rows = NDArray[np.float32]
+
+# A desktop resets a GPU that spends about 2 s on one submission, and 256 rows of a 7B model can
+# take a small GPU longer. So a step is cut wherever its rows, times the bytes of weights and KV
+# that they may read, pass this: about 0.14 TFLOP with 4 bits. The host does not wait in between.
+_SUBMISSION_ROW_BYTES = 32 << 30
+
+
+class _Piece(NamedTuple):
+    """All that commands depend on."""
+
+    start: int
+    stop: int
+    n_rows: int
+    n_wanted: int
+    outputs: tuple[tuple[Buffer, int], ...]  # each with its number of rows
+
+
+class Pending:
+    """A piece of a step that the device is running."""
+
+    def __init__(self, backend: GpuBackend, piece: _Piece, logits: Rows) -> None:
+        self._backend, self.piece = backend, piece
+        self._logits = logits
+        self.results: dict[Buffer, Rows] | None = None
+
+    def wait(self, should_stop: Callable[[], bool] = never) -> dict[Buffer, Rows] | None:
+        """The outputs, or None once `should_stop` is true. Fills `logits` if the piece has them."""
+        if self.results is None:
+            self._backend._wait(self, should_stop)
+        return self.results
+
+    def take(self, data: memoryview, logits: Buffer) -> None:
+        results, start = {}, 0
+        for buffer, n_rows in self.piece.outputs:
+            stride = row_stride(buffer.width)
+            rows = np.frombuffer(data, np.float32, n_rows * stride, start).reshape(n_rows, stride)
+            if buffer == logits:
+                self._logits[:n_rows] = rows[:, : buffer.width]
+            else:
+                results[buffer] = rows[:, : buffer.width].copy()
+            start += rows.nbytes
+        self.results = results
+
+
+class GpuBackend:
+    """Implements Backend. The Plan may be any subset of a model's operations, in order.
+
+    `exported` are the buffers that `submit` may be asked for. `energies` guide quantizing on load;
+    a subset of a model needs the whole model's to get the same codes.
+    """
+
+    page_tokens = _core.PAGE_TOKENS
+    max_step_tokens = MAX_ROWS
+    max_logit_rows = MAX_LOGIT_ROWS
+    is_sparse = False
+
+    def __init__(
+        self,
+        plan: Plan,
+        storages: Storages,
+        adapter: Adapter,
+        *,
+        kv: str,
+        activations: str,
+        n_pages: int,
+        threads: int,
+        exported: Collection[Buffer] = (),
+        energies: Mapping[Tensor, Vector] | None = None,
+    ) -> None:
+        program = compile_plan(
+            plan,
+            storages,
+            kv=kv,
+            activations=activations,
+            n_pages=n_pages,
+            capabilities=adapter.capabilities,
+            exported=exported,
+        )
+        _check_bindings(program, adapter)
+        self.adapter, self.n_pages, self.n_vocab = adapter, n_pages, plan.logits.width
+        self.page_bytes = sum(bank.page_bytes for bank in program.banks if 0 in bank.pages)
+        self.n_dispatches = 0  # in all steps so far
+        self._program, self._exported = program, frozenset(exported)
+        self._has_keep = any(isinstance(op, KeepWanted) for op in plan.operations)
+        self._free_pages = list(range(n_pages))
+        self._n_rows = self._n_wanted = 0
+        self._logits: Rows = np.empty((0, self.n_vocab), np.float32)
+        self._ahead: dict[_Piece, list[tuple[Commands, int]]] = {}
+        self._unread: Pending | None = None  # whose outputs the read-back area holds
+        self._seconds = dict.fromkeys(("GPU submitting", "GPU encoding ahead", "GPU waiting"), 0.0)
+
+        device = Device(adapter, staging_bytes=program.staging_bytes, readback=program.readback)
+        try:
+            device.allocate(program.areas)
+            guesses = guess_energies(plan) if energies is None else energies
+            upload(device, program.areas, storages, guesses, threads)
+        except BaseException:
+            device.close()
+            raise
+        self._device: Device | None = device
+        self.allocated_bytes = device.allocated_bytes
+
+    def allocate_page(self) -> int:
+        self._open()
+        if not self._free_pages:
+            raise ResourceError(
+                f"The GPU's KV cache is full ({self.n_pages * self.page_tokens} tokens). "
+                "Raise cache_budget, or run fewer sequences at once."
+            )
+        return heapq.heappop(self._free_pages)
+
+    def free_page(self, page: int) -> None:
+        self._open()
+        heapq.heappush(self._free_pages, page)
+
+    def copy_page(self, source: int, target: int) -> None:
+        device, program = self._open(), self._program
+        sources = [bank for bank in program.banks if source in bank.pages]
+        targets = [bank for bank in program.banks if target in bank.pages]
+        copies: list[Copy] = []
+        for old, new in zip(sources, targets, strict=True):
+            # A buffer cannot be copied to itself.
+            size, relay = old.page_bytes, program.relay
+            copies.append((old.area, old.pages.index(source) * size, relay, 0, size))
+            copies.append((relay, 0, new.area, new.pages.index(target) * size, size))
+        device.submit(device.encode((), copies))
+
+    def step(
+        self,
+        chunks: Sequence[Chunk],
+        logits: Rows,
+        should_stop: Callable[[], bool],
+        n_prompts: Sequence[int] = (),
+    ) -> bool:
+        # What a stopped step had submitted still runs, and may take long.
+        if not self._open().finish_read(should_stop):
+            return False
+        for part in cut_by_logits(chunks, self.max_logit_rows):
+            self.begin(part, logits)
+            if self.submit(0, len(self._program.dispatches), {}, ()).wait(should_stop) is None:
+                return False
+            logits = logits[self._n_wanted :]
+        return True
+
+    def begin(self, chunks: Sequence[Chunk], logits: Rows) -> None:
+        """Start a step that `submit` then takes in pieces. Outputs not yet waited for are lost."""
+        started, device = perf_counter(), self._open()
+        counts = sum(len(chunk[0]) for chunk in chunks), sum(chunk[3] for chunk in chunks)
+        self._check_step(chunks, logits, *counts)
+        self._unread = None
+        if counts != (self._n_rows, self._n_wanted):
+            self._ahead.clear()
+        (self._n_rows, self._n_wanted), self._logits = counts, logits
+        device.write(self._program.layout.area, self._program.layout.pack(chunks))
+        self._seconds["GPU submitting"] += perf_counter() - started
+
+    def submit(
+        self, start: int, stop: int, inputs: Mapping[Buffer, Rows], outputs: Sequence[Buffer]
+    ) -> Pending:
+        """Fill `inputs` and start a range of operations. `outputs` have the rows live after it."""
+        device, program = self._open(), self._program
+        assert self._exported.issuperset(outputs)
+        if self._unread and self._unread.piece.outputs:
+            self._unread.wait()
+        started = perf_counter()
+        device.finish_read(never)
+        n_live = self._n_wanted if stop > program.first_wanted else self._n_rows
+        returned = dict.fromkeys(outputs, n_live)
+        if program.logits_writer in range(start, stop) and self._n_wanted:
+            returned[program.scene.logits] = self._n_wanted
+        piece = _Piece(start, stop, self._n_rows, self._n_wanted, tuple(returned.items()))
+        for buffer, rows in inputs.items():
+            padded = np.zeros((len(rows), row_stride(buffer.width)), np.float32)
+            padded[:, : buffer.width] = rows
+            device.write(program.scene.buffer(buffer), padded)
+        for commands, n_dispatches in self._ahead.pop(piece, None) or self._encode(piece):
+            device.submit(commands)
+            self.n_dispatches += n_dispatches
+        self._unread = Pending(self, piece, self._logits)
+        self._seconds["GPU submitting"] += perf_counter() - started
+        return self._unread
+
+    def operation_seconds(self) -> dict[str, float]:
+        """The host's time in all steps so far. The device runs during all but the first kind."""
+        return dict(self._seconds)
+
+    def close(self) -> None:
+        device, self._device, self._unread = self._device, None, None
+        if device and not is_forked():
+            self._ahead.clear()
+            device.close()
+
+    def _wait(self, pending: Pending, should_stop: Callable[[], bool]) -> None:
+        device, piece, started = self._open(), pending.piece, perf_counter()
+        if pending is not self._unread:
+            assert not piece.outputs, "a later step has begun"
+            if self._unread is None or self._unread.wait(should_stop) is not None:
+                pending.results = {}
+            return
+        device.start_read(16 + sum(4 * n * row_stride(each.width) for each, n in piece.outputs))
+        if piece not in self._ahead:
+            self._ahead[piece] = list(self._encode(piece))
+        encoded = perf_counter()
+        self._seconds["GPU encoding ahead"] += encoded - started
+        logits = self._program.scene.logits
+        if device.finish_read(should_stop, lambda data: pending.take(data, logits)):
+            self._unread = None
+        self._seconds["GPU waiting"] += perf_counter() - encoded
+
+    def _encode(self, piece: _Piece) -> Iterator[tuple[Commands, int]]:
+        """The piece's submissions, each with its number of dispatches."""
+        device, program = self._open(), self._program
+        batch: list[tuple[Dispatch, int]] = []
+        row_bytes = 0
+        for index in range(piece.start, piece.stop):
+            n_rows = piece.n_wanted if index >= program.first_wanted else piece.n_rows
+            if self._has_keep and index == program.first_wanted and n_rows == piece.n_rows:
+                continue
+            if row_bytes > _SUBMISSION_ROW_BYTES:
+                yield device.encode(batch), len(batch)
+                batch, row_bytes = [], 0
+            batch += [
+                (each, n_rows) for each in program.dispatches[index] if n_rows in each.row_counts
+            ]
+            if n_rows > 1:
+                row_bytes += n_rows * program.read_bytes[index]
+        copies: list[Copy] = []
+        end = 0
+        for buffer, n_rows in piece.outputs:
+            if n_bytes := 4 * n_rows * row_stride(buffer.width):
+                copies.append((program.scene.buffer(buffer), 0, program.readback, end, n_bytes))
+                end += n_bytes
+        # Reading waits only for a submission that wrote to the read-back area.
+        marker = (program.layout.area, 0, program.readback, 0, 4)
+        yield device.encode(batch, copies or [marker]), len(batch)
+
+    def _check_step(
+        self, chunks: Sequence[Chunk], logits: Rows, n_rows: int, n_wanted: int
+    ) -> None:
+        """A shader would not fail on these, but compute nonsense."""
+        if not 0 < n_rows <= MAX_ROWS or n_wanted > self.max_logit_rows:
+            raise ValueError(f"A step cannot have {n_rows} tokens and {n_wanted} rows of logits.")
+        if self._program.logits_writer is not None and len(logits) < n_wanted:
+            raise ValueError("There is no room for the step's logits.")
+        for tokens, first, pages, n_logits in chunks:
+            if not tokens or first < 0 or not 0 <= n_logits <= len(tokens):
+                raise ValueError("A chunk is empty, or its position or logits are out of range.")
+            if min(tokens) < 0 or max(tokens) >= self.n_vocab:
+                raise ValueError("A token is not in the vocabulary.")
+            if self._program.banks and (
+                len(pages) * self.page_tokens < first + len(tokens)
+                or not 0 <= min(pages) <= max(pages) < self.n_pages
+            ):
+                raise ValueError("A page table is too short, or names a page that does not exist.")
+
+    def _open(self) -> Device:
+        if self._device is None:
+            raise ClosedError("The model has been closed. Create a new LLM.")
+        return self._device
+
+
+def _check_bindings(program: Program, adapter: Adapter) -> None:
+    largest = max(area.n_bytes for area in program.areas if area is not program.readback)
+    if largest > adapter.capabilities.binding_bytes:
+        raise UnsupportedError(
+            f"The model needs {format_bytes(largest)} in one piece, but {adapter.name} binds at "
+            f"most {format_bytes(adapter.capabilities.binding_bytes)}. "
+            'Lower cache_budget or context, or use device="cpu".'
+        )

@@ -1,0 +1,162 @@
+"""Compiling a Plan into areas and dispatches, which needs no device."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from nybble.backends.cpu.layouts import Storages
+from nybble.backends.gpu import products, rowwise
+from nybble.backends.gpu.attention import Bank, Cache
+from nybble.backends.gpu.scene import Area, Capabilities, Dispatch, Scene, View
+from nybble.backends.gpu.steps import StepLayout
+from nybble.models import plan as p
+
+MAX_LOGIT_ROWS = 64
+_MOST_STAGING_BYTES = 8 << 20  # beyond a step's own upload
+_LEAST_READBACK_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes on the device."""
+
+    weights: int
+    kv: int
+    scratch: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.kv + self.scratch
+
+
+@dataclass(frozen=True)
+class Program:
+    scene: Scene
+    layout: StepLayout
+    dispatches: list[list[Dispatch]]  # for each operation
+    read_bytes: list[int]  # the weights and KV that each operation may read
+    first_wanted: int  # from this operation on, only the wanted rows are live
+    logits_writer: int | None
+    banks: list[Bank]
+    relay: Area  # a page passes through it when copied
+    readback: Area
+    areas: list[Area]  # all that are allocated
+    staging_bytes: int
+
+    @property
+    def footprint(self) -> Footprint:
+        sizes = {"weights": 0, "kv": 0, "scratch": self.staging_bytes}
+        for area in self.areas:
+            sizes[area.kind] += area.n_bytes
+        return Footprint(**sizes)
+
+
+def count_bytes(
+    plan: p.Plan,
+    storages: Storages,
+    *,
+    kv: str,
+    activations: str,
+    n_pages: int,
+    capabilities: Capabilities,
+    exported: Collection[p.Buffer] = (),
+) -> Footprint:
+    """What a GpuBackend with the same arguments allocates."""
+    return compile_plan(
+        plan,
+        storages,
+        kv=kv,
+        activations=activations,
+        n_pages=n_pages,
+        capabilities=capabilities,
+        exported=exported,
+    ).footprint
+
+
+def compile_plan(
+    plan: p.Plan,
+    storages: Storages,
+    *,
+    kv: str,
+    activations: str,
+    n_pages: int,
+    capabilities: Capabilities,
+    exported: Collection[p.Buffer] = (),
+) -> Program:
+    operations = plan.operations
+    cached = [op for op in operations if isinstance(op, p.StoreKV | p.Attend)]
+    layout = StepLayout((op.rope for op in cached if op.rope), n_pages if cached else 0)
+    scene = Scene(
+        capabilities, storages, activations == "int8", layout.all_rows, plan.logits, MAX_LOGIT_ROWS
+    )
+    cache = Cache(scene, layout, kv, n_pages)
+    logits_writer = _find_logits_writer(plan)
+    # A piece that has the head but no KeepWanted lies wholly after it.
+    first_wanted = next(
+        (index for index, op in enumerate(operations) if isinstance(op, p.KeepWanted)),
+        len(operations) if logits_writer is None else 0,
+    )
+    assert not any(isinstance(op, p.StoreKV) for op in operations[first_wanted:])
+
+    dispatches = []
+    for index, op in enumerate(operations):
+        if index == first_wanted:
+            scene.rows = layout.wanted_rows
+        dispatches.append(_compile_operation(scene, cache, op))
+
+    returned = {*exported, *([] if logits_writer is None else [plan.logits])}
+    outputs = [scene.buffer(buffer) for buffer in returned]
+    readback = Area(_LEAST_READBACK_BYTES + sum(area.n_bytes for area in outputs), "scratch")
+    bound = [area for each in dispatches for dispatch in each for area in dispatch.bindings]
+    wholes = (area.whole if isinstance(area, View) else area for area in bound)
+    banks = [bank for each in cache.banks.values() for bank in each]
+    relay = Area(max((bank.page_bytes for bank in banks), default=16), "scratch")
+    areas = list(dict.fromkeys([readback, relay, layout.area, *outputs, *wholes]))
+    largest = max(area.n_bytes for area in areas if area.kind != "kv" and area is not readback)
+    staging_bytes = layout.area.n_bytes + min(_MOST_STAGING_BYTES, largest) // 16 * 16
+    return Program(
+        scene,
+        layout,
+        dispatches,
+        list(map(_count_read_bytes, operations, dispatches)),
+        first_wanted,
+        logits_writer,
+        banks,
+        relay,
+        readback,
+        areas,
+        staging_bytes,
+    )
+
+
+def _count_read_bytes(op: p.Operation, dispatches: list[Dispatch]) -> int:
+    if isinstance(op, p.Embed | p.StoreKV):
+        return 0
+    areas = {area for dispatch in dispatches for area in dispatch.bindings}
+    return sum(area.n_bytes for area in areas if area.kind != "scratch")
+
+
+def _find_logits_writer(plan: p.Plan) -> int | None:
+    for index, op in enumerate(plan.operations):
+        if isinstance(op, p.Linear) and any(each.out == plan.logits for each in op.projections):
+            return index
+    return None
+
+
+def _compile_operation(scene: Scene, cache: Cache, op: p.Operation) -> list[Dispatch]:
+    match op:
+        case p.Embed():
+            return products.embed(scene, op)
+        case p.Norm():
+            return rowwise.norm(scene, op)
+        case p.Linear():
+            return products.linear(scene, op)
+        case p.StoreKV():
+            return cache.store(op)
+        case p.Attend():
+            return cache.attend(op)
+        case p.Experts():
+            return products.experts(scene, op)
+        case p.KeepWanted():
+            return rowwise.keep_wanted(scene, op)

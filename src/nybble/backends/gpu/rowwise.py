@@ -1,0 +1,46 @@
+"""The dispatches of Norm and KeepWanted."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nybble.backends.gpu.scene import Dispatch, Scene, row_stride
+from nybble.backends.gpu.wgsl import reduction, shader, uniform
+from nybble.models.plan import Buffer, KeepWanted, Norm
+
+_FEW_THREADS, _MANY_THREADS = 64, 256
+
+
+def norm(scene: Scene, op: Norm) -> list[Dispatch]:
+    width, has_bias = len(op.weight), op.bias is not None
+    is_wide = width > 512 and scene.capabilities.workgroup_threads >= _MANY_THREADS
+    stride, is_centred = row_stride(op.out.width), op.kind == "layer"
+    bindings = [
+        uniform(scene, width, stride, is_centred, has_bias, op.accumulate, float(op.epsilon)),
+        scene.constant(op.weight if op.bias is None else np.concatenate([op.weight, op.bias])),
+        scene.buffer(op.out),
+    ]
+    if op.source != op.out:
+        bindings.append(scene.buffer(op.source))
+    code = shader(
+        reduction(scene),
+        "norm_in_place" if op.source == op.out else "norm_apart",
+        "norm",
+        THREADS=_MANY_THREADS if is_wide else _FEW_THREADS,
+    )
+    n_runs = op.out.width // width
+    return [Dispatch(code, tuple(bindings), lambda n_rows: (n_runs, n_rows, 1))]
+
+
+def keep_wanted(scene: Scene, op: KeepWanted) -> list[Dispatch]:
+    """`scene.rows` is already the wanted ones."""
+
+    def keep(buffer: Buffer) -> Dispatch:
+        stride = row_stride(buffer.width)
+        return Dispatch(
+            shader("rows", "keep_wanted", THREADS=_FEW_THREADS),
+            (uniform(scene, stride), scene.rows, scene.buffer(buffer)),
+            lambda _: (-(-stride // _FEW_THREADS), 1, 1),
+        )
+
+    return [keep(buffer) for buffer in dict.fromkeys(op.buffers)]

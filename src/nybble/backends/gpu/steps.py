@@ -1,0 +1,80 @@
+"""What the device is told of a step, in one upload, and cutting a step that wants many logits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble import _core
+from nybble.backends.base import Chunk
+from nybble.backends.gpu.scene import MAX_ROWS, Area, View
+from nybble.models.plan import Rope
+
+_FIELDS = 5  # the arrays in shaders/rows.wgsl
+_ROWS_WORDS = _FIELDS * MAX_ROWS + 64  # with the count, and aligned for a binding
+
+
+class StepLayout:
+    """All the rows, the wanted rows, and then words: each row's angles, and the page tables."""
+
+    def __init__(self, ropes: Iterable[Rope], n_pages: int) -> None:
+        self.angle_starts: dict[Rope, int] = {}
+        self._row_angles = 0
+        for rope in dict.fromkeys(ropes):
+            self.angle_starts[rope] = self._row_angles
+            self._row_angles += 2 * len(rope.frequencies)
+        self._n_pages = n_pages
+        rows_bytes, words_bytes = 4 * _ROWS_WORDS, 4 * MAX_ROWS * (self._row_angles + n_pages)
+        self.area = Area(2 * rows_bytes + words_bytes, "scratch")
+        self.all_rows = View(self.area, 0, rows_bytes)
+        self.wanted_rows = View(self.area, rows_bytes, rows_bytes)
+        self.words = View(self.area, 2 * rows_bytes, words_bytes)
+
+    def pack(self, chunks: Sequence[Chunk]) -> NDArray[np.uint32]:
+        n_rows = sum(len(chunk[0]) for chunk in chunks)
+        n_angles = n_rows * self._row_angles
+        rows: list[tuple[int, ...]] = []
+        wanted: list[tuple[int, ...]] = []
+        tables: list[int] = []
+        for tokens, first, pages, n_logits in chunks:
+            table = n_angles + len(tables)
+            for position, token in enumerate(tokens, first):
+                rows.append((token, position, len(rows), table, len(rows) * self._row_angles))
+            wanted += rows[len(rows) - n_logits :]
+            if self._n_pages:
+                tables += pages[: -(-(first + len(tokens)) // _core.PAGE_TOKENS)]
+
+        packed = np.zeros(2 * _ROWS_WORDS + n_angles + len(tables), np.uint32)
+        for start, listed in (0, rows), (_ROWS_WORDS, wanted):
+            packed[start] = len(listed)
+            fields = packed[start + 1 : start + 1 + _FIELDS * MAX_ROWS].reshape(_FIELDS, MAX_ROWS)
+            fields.T[: len(listed)] = np.array(listed, np.uint32).reshape(-1, _FIELDS)
+        words = packed[2 * _ROWS_WORDS :]
+        words[n_angles:] = tables
+        angles = words[:n_angles].view(np.float32).reshape(n_rows, self._row_angles)
+        positions = np.array([row[1] for row in rows], np.float32)
+        for rope, start in self.angle_starts.items():
+            # As on the CPU: a float32 product, and its exact cosine. A GPU's is poor beyond pi.
+            turns = np.outer(positions, rope.frequencies).astype(np.float64)
+            both = np.concatenate([np.cos(turns), np.sin(turns)], axis=1, dtype=np.float32)
+            angles[:, start : start + both.shape[1]] = both * np.float32(rope.magnitude)
+        return packed
+
+
+def cut_by_logits(chunks: Sequence[Chunk], most_logits: int) -> Iterator[list[Chunk]]:
+    """The same tokens in the same order, as steps that each want at most so many logits."""
+    step: list[Chunk] = []
+    room = most_logits
+    for tokens, first, pages, n_logits in chunks:
+        while n_logits > room:
+            if room:
+                n_taken = len(tokens) - n_logits + room
+                step.append((tokens[:n_taken], first, pages, room))
+                tokens, first, n_logits = tokens[n_taken:], first + n_taken, n_logits - room
+            yield step
+            step, room = [], most_logits
+        step.append((tokens, first, pages, n_logits))
+        room -= n_logits
+    yield step

@@ -1,0 +1,61 @@
+"""Filling the device's areas. The host holds one packed matrix at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble import _core
+from nybble.backends.cpu.backend import _start_workers
+from nybble.backends.cpu.isa import choose_isa
+from nybble.backends.cpu.layouts import Storages
+from nybble.backends.cpu.weights import pack_weights
+from nybble.backends.gpu.device import Device
+from nybble.backends.gpu.scene import Area, WeightBytes
+from nybble.checkpoints.tensor import Tensor
+from nybble.errors import ResourceError
+from nybble.models.plan import Vector
+from nybble.reporting import progress, showing_progress
+
+
+def upload(
+    device: Device,
+    areas: Iterable[Area],
+    storages: Storages,
+    energies: Mapping[Tensor, Vector],
+    threads: int,
+) -> None:
+    parts: dict[Tensor, list[tuple[Area, int]]] = {}
+    for area in areas:
+        if isinstance(area.contents, WeightBytes):
+            parts.setdefault(area.contents.tensor, []).append((area, area.contents.start))
+        elif area.contents is not None:
+            device.write(area, area.contents)
+
+    workers = _start_workers(choose_isa(), threads)
+    with (
+        progress("Loading the GPU", sum(tensor.n_bytes for tensor in parts), "bytes") as advance,
+        showing_progress(lambda *_: nullcontext(advance)),  # each matrix's bar is part of this one
+    ):
+        for tensor, targets in parts.items():
+            strips = _pack({tensor: storages[tensor].in_strips}, energies, workers, threads)
+            for area, start in targets:
+                device.write(area, strips[start : start + area.n_bytes])
+            del strips
+    device.drain()
+
+
+def _pack(
+    one: Storages, energies: Mapping[Tensor, Vector], workers: _core.Workers, threads: int
+) -> NDArray[np.uint8]:
+    try:
+        owner = pack_weights(one, energies, workers, threads).owner
+    except MemoryError:
+        raise ResourceError(
+            "The system refused memory for a matrix on its way to the GPU. Close other programs."
+        ) from None
+    return cast("tuple[NDArray[np.uint8], object]", owner)[0]

@@ -1,0 +1,36 @@
+"""Assembling shaders from the files in shaders/."""
+
+from __future__ import annotations
+
+import struct
+from functools import cache
+from importlib.resources import files
+
+import numpy as np
+
+from nybble.backends.gpu.scene import Area, Scene, Shader
+
+
+@cache
+def shader(*parts: str, **constants: int | bool) -> Shader:
+    """The files of these names, joined, after some constants. The last one names the shader."""
+    lines = [
+        f"const {name} = {str(value).lower() if isinstance(value, bool) else f'{value}u'};"
+        for name, value in constants.items()
+    ]
+    folder = files("nybble.backends.gpu") / "shaders"
+    lines += [(folder / f"{part}.wgsl").read_text(encoding="utf-8") for part in parts]
+    return Shader(parts[-1], "\n".join(lines))
+
+
+def reduction(scene: Scene) -> str:
+    """The part that defines workgroup_sum and workgroup_max."""
+    return "reduce_subgroups" if scene.capabilities.has_subgroups else "reduce_tree"
+
+
+def uniform(scene: Scene, *fields: int | float) -> Area:
+    """A struct of u32 and f32. Layers that agree share it."""
+    data = struct.pack("<" + "".join("f" if isinstance(x, float) else "I" for x in fields), *fields)
+    return scene.shared(
+        ("uniform", data), lambda: scene.constant(np.frombuffer(data, np.uint8), is_uniform=True)
+    )

@@ -1,0 +1,1 @@
+from support.gpu import adapter  # noqa: F401
