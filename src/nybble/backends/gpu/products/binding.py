@@ -1,12 +1,10 @@
-"""What every product's dispatch needs: declarations, a grid, and small constants."""
+"""What every product's dispatch needs: declarations and a grid."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-import numpy as np
-
-from nybble.backends.gpu.scene import ROWS_WGSL, Area, Scene
+from nybble.backends.gpu.scene import ROWS_WGSL, Scene
 
 THREADS = 64  # in a workgroup, unless a kernel says otherwise
 
@@ -39,11 +37,3 @@ def grid(scene: Scene, count: Callable[[int], int]) -> Callable[[int], tuple[int
 def declare(*variables: str) -> str:
     """Each is "<address space> name: type". They are bound in this order."""
     return "".join(f"@group(0) @binding({i}) var{each};\n" for i, each in enumerate(variables))
-
-
-def settings(scene: Scene, values: Sequence[int | float]) -> Area:
-    """A uniform struct of u32 and f32, by each value's type."""
-    words = [
-        np.float32(each).view(np.uint32) if isinstance(each, float) else each for each in values
-    ]
-    return scene.constant(np.array(words, np.uint32), is_uniform=True)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from functools import cache
 
 from nybble._core import Layout
-from nybble.backends.gpu.products.binding import GRID_WGSL, THREADS, declare, grid, settings
+from nybble.backends.gpu.products.binding import GRID_WGSL, THREADS, declare, grid
 from nybble.backends.gpu.products.matrices import cut_matrix
 from nybble.backends.gpu.products.reading import READING_WGSL, reader
 from nybble.backends.gpu.products.traits import GROUP, divide_up
 from nybble.backends.gpu.scene import Dispatch, Scene, Shader
+from nybble.backends.gpu.wgsl import uniform
 from nybble.models.plan import Embed
 
 _MAIN = """
@@ -40,7 +41,7 @@ def embed(scene: Scene, op: Embed) -> list[Dispatch]:
     for part in cut_matrix(scene, op.table):
         start, stop = part.rows.start, part.rows.stop
         job = [start, stop, op.out.width, op.index == "position", float(op.factor)]
-        constants = settings(scene, [*part.fields(start), *job])
+        constants = uniform(scene, *part.fields(start), *job)
         dispatches.append(
             Dispatch(
                 _shader(part.storage.layout),

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from nybble.backends.cpu.layouts import Storage
-from nybble.backends.gpu.products.binding import GRID_WGSL, THREADS, declare, grid, settings
+from nybble.backends.gpu.products.binding import GRID_WGSL, THREADS, declare, grid
 from nybble.backends.gpu.products.traits import GROUP, TRAITS, divide_up
 from nybble.backends.gpu.scene import MAX_ROWS, Area, Dispatch, Scene, Shader, row_stride
+from nybble.backends.gpu.wgsl import uniform
 
 # The 16-byte vectors in a group. A rounded one has two of codes, and then its scale and the sums of
 # the codes in each half.
@@ -101,7 +102,7 @@ class Inputs:
         n_groups = divide_up(storage.n_in, GROUP)
         stride = n_groups * (ROUNDED_VECTORS if rounded else FLOAT_VECTORS)
         out = scene.scratch(("inputs", len(self._forms)), 16 * stride * MAX_ROWS * per_token)
-        constants = settings(scene, [n_groups, self.plain.stride, per_token])
+        constants = uniform(scene, n_groups, self.plain.stride, per_token)
         bindings = [constants, scene.rows, self.plain.area, out]
         if storage.order is not None:
             bindings.append(scene.shared(order_key, partial(scene.constant, storage.order)))

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from nybble.backends.gpu.products.binding import THREADS, grid, settings
+from nybble.backends.gpu.products.binding import THREADS, grid
 from nybble.backends.gpu.products.epilogue import Epilogues, has_vectors
 from nybble.backends.gpu.products.inputs import Input, Inputs
 from nybble.backends.gpu.products.kernels import TILE_ITEMS, Form, Operand, product_shader
 from nybble.backends.gpu.products.matrices import Part, cut_matrix
 from nybble.backends.gpu.products.traits import PANEL_ROWS, divide_up
 from nybble.backends.gpu.scene import MAX_ROWS, Area, Dispatch, Scene
+from nybble.backends.gpu.wgsl import uniform
 from nybble.models.plan import Gating, Projection
 
 FEW_ROWS = range(1, 5)
@@ -84,7 +85,7 @@ def dispatch_jobs(
         has_f16=scene.capabilities.has_f16,
         n_slices=min(_MOST_SLICES, scene.capabilities.workgroup_threads // PANEL_ROWS),
     )
-    bindings = (settings(scene, fields), *areas)
+    bindings = (uniform(scene, *fields), *areas)
     n_panels = n_chosen * sum(divide_up(len(job.outputs), PANEL_ROWS) for job in jobs)
     n_tiles = len(experts) * sum(divide_up(len(job.outputs), THREADS) for job in jobs)
     few = grid(scene, lambda n_rows: n_rows * n_panels)

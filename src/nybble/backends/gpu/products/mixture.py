@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache
 
-from nybble.backends.gpu.products.binding import GRID_WGSL, THREADS, declare, grid, settings
+from nybble.backends.gpu.products.binding import GRID_WGSL, THREADS, declare, grid
 from nybble.backends.gpu.products.inputs import Inputs
 from nybble.backends.gpu.products.jobs import MANY_ROWS, Routing, cut_jobs, dispatch_jobs
 from nybble.backends.gpu.products.kernels import LIST_WORDS
 from nybble.backends.gpu.products.traits import divide_up
 from nybble.backends.gpu.scene import MAX_ROWS, Area, Dispatch, Scene, Shader, row_stride
+from nybble.backends.gpu.wgsl import uniform
 from nybble.models.plan import Buffer, Experts, Projection
 
 # kernels.py describes `routes`. A token's items are its choices, in the order of their indices.
@@ -104,7 +105,7 @@ def experts(scene: Scene, op: Experts) -> list[Dispatch]:
     routes = scene.scratch("routes", 4 * (2 * MAX_ROWS * n_chosen + n_experts * LIST_WORDS))
     n_quads = row_stride(op.out.width) // 4
     job = [n_experts, n_chosen, op.renormalize, row_stride(op.scores.width), n_quads]
-    common = (settings(scene, job), scene.rows, routes)
+    common = (uniform(scene, *job), scene.rows, routes)
 
     def project(
         projections: Sequence[Projection], inputs: Inputs, out: Area, items_per_input: int

@@ -5,12 +5,13 @@ from __future__ import annotations
 from functools import cache
 
 from nybble._core import Layout
-from nybble.backends.gpu.products.binding import GRID_WGSL, THREADS, declare, grid, settings
+from nybble.backends.gpu.products.binding import GRID_WGSL, THREADS, declare, grid
 from nybble.backends.gpu.products.epilogue import EPILOGUE_WGSL, Epilogues, vector_reader
 from nybble.backends.gpu.products.matrices import cut_matrix
 from nybble.backends.gpu.products.reading import READING_WGSL, reader
 from nybble.backends.gpu.products.traits import GROUP, divide_up
 from nybble.backends.gpu.scene import MAX_ROWS, Dispatch, Scene, Shader, row_stride
+from nybble.backends.gpu.wgsl import uniform
 from nybble.models.plan import Buffer, Projection
 
 _LEAST_SUBGROUP = 4  # WebGPU promises this
@@ -80,7 +81,7 @@ def project_transposed(scene: Scene, source: Buffer, projection: Projection) -> 
     for part in parts:
         matrix = part.fields(part.rows.start, row_stride(source.width))
         job = [*matrix, *epilogue, part.rows.start, part.rows.stop, source.width, width]
-        dispatches.append(Dispatch(shader, (settings(scene, job), part.area, *shared), workgroups))
+        dispatches.append(Dispatch(shader, (uniform(scene, *job), part.area, *shared), workgroups))
     return dispatches
 
 

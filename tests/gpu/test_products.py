@@ -1,0 +1,339 @@
+"""The GPU's products against float64, with weights that the core had no part in unpacking."""
+
+import math
+from itertools import chain, product
+
+import numpy as np
+import pytest
+from support.gpu import limited
+from support.matrices import encoded_matrix, grouped_matrix
+
+from nybble import NybbleError, _core
+from nybble._core import Layout
+from nybble.backends.cpu.layouts import Storage, choose_storage
+from nybble.backends.gpu import backend
+from nybble.backends.gpu.products.traits import strip_bytes
+from nybble.checkpoints.tensor import BLOCKS, FLOAT_ENCODINGS
+from nybble.models.plan import Buffer, Embed, Expert, Experts, Gating, Linear, Plan, Projection
+
+FEW, MANY = 3, 21
+BARE = {"has_f16": False, "has_subgroups": False, "has_packed_dot": False, "storage_bindings": 8}
+EPSILON = 2.0**-24
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+}
+
+
+@pytest.fixture
+def start(adapter, monkeypatch):
+    """Loads some operations, and gives a function from their inputs to `outs`."""
+    started = []
+
+    def load(operations, outs, quant="none", activations="float", **limits):
+        # Here only the weights are held to the binding limit, so that small matrices are cut.
+        monkeypatch.setattr(backend, "_check_bindings", check_limits)
+        plan = Plan(tuple(operations), Buffer("unwritten logits", 1000))
+        gpu = backend.GpuBackend(
+            plan,
+            choose_storage(plan, quant, activations),
+            limited(adapter, **limits),
+            kv="float16",
+            activations=activations,
+            n_pages=0,
+            threads=1,
+            exported=outs,
+        )
+        started.append(gpu)
+
+        def run(inputs, tokens=None):
+            tokens = tokens or [0] * len(next(iter(inputs.values())))
+            gpu.begin([(tokens, 0, [], 0)], np.empty((0, 1000), "float32"))
+            results = gpu.submit(0, len(operations), inputs, outs).wait()
+            return [results[out] for out in outs]
+
+        return run
+
+    yield load
+    for gpu in started:
+        gpu.close()
+
+
+def check_limits(program, adapter):
+    limits = adapter.capabilities
+    for dispatch in chain(*program.dispatches):
+        areas = [area for area in dispatch.bindings if not area.is_uniform]
+        assert len(areas) <= limits.storage_bindings
+        assert all(each.n_bytes <= limits.binding_bytes for each in areas if each.kind == "weights")
+        assert max(dispatch.workgroups(min(MANY, dispatch.row_counts[-1]))) <= limits.workgroups
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape, dtype="float32")
+
+
+def multiply(x, dense):
+    """The product, and a bound on float32's error: no sum here is 64 roundings deep."""
+    return x @ dense.T, 64 * EPSILON * np.abs(x) @ np.abs(dense.T)
+
+
+def activate(name, x, error):
+    """No activation's slope exceeds 1.13, and each is computed to within 1e-6 of its argument."""
+    return ACTIVATIONS[name](x), 1.13 * error + 1e-6 * np.abs(x)
+
+
+def times(a, a_error, b, b_error):
+    return a * b, np.abs(a) * b_error + (np.abs(b) + b_error) * a_error
+
+
+def rounded(x):
+    groups = np.pad(x, [(0, 0), (0, -x.shape[1] % 32)]).reshape(len(x), -1, 32)
+    largest = np.abs(groups).max(axis=2, keepdims=True).astype("float64")
+    steps = np.rint(groups * (127 / largest)) * largest / 127
+    return steps.reshape(len(x), -1)[:, : x.shape[1]]
+
+
+def assert_within(result, expected, bound):
+    assert result.shape == expected.shape
+    assert (np.abs(result - expected) <= bound).all()
+
+
+def start_product(start, tensor, **settings):
+    source, out = Buffer("source", tensor.shape[1]), Buffer("out", tensor.shape[0])
+    run = start([Linear(source, (Projection(tensor, out),))], [out], **settings)
+    return lambda x: run({source: x})[0]
+
+
+@pytest.mark.parametrize("layout", Layout)
+def test_strips_are_as_long_as_the_cores(layout):
+    scale_types = (Layout.F16, Layout.BF16, Layout.F32)
+    for shape in product((1, 32, 250, 257, 4096), (1, 2, 4, 8), scale_types):
+        storage = Storage(layout, _core.STRIP_ROWS, *shape)
+        assert strip_bytes(storage) == storage.n_bytes
+
+
+@pytest.mark.parametrize("encoding", BLOCKS)
+def test_every_encoding_matches_float64(start, rng, encoding):
+    is_float = encoding in FLOAT_ENCODINGS
+    tensor, dense = encoded_matrix(rng, encoding, 81, 531 if is_float else 768)
+    for activations in ("float", "int8"):
+        run = start_product(start, tensor, activations=activations)
+        for n_rows in (FEW, MANY):
+            x = normal(rng, n_rows, tensor.shape[1])
+            seen = x if is_float or activations == "float" else rounded(x)
+            assert_within(run(x), *multiply(seen, dense))
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8, "nf4"])
+def test_grouped_matrices_match_float64(start, rng, bits):
+    shapes = [(32, "F16", False), (64, "BF16", False), (128, "F32", False), (256, "F16", False)]
+    shapes += [(48, "F32", False), (64, "F16", True)]
+    for (group, scale_type, order), activations in product(shapes, ("float", "int8")):
+        tensor, dense = grouped_matrix(rng, bits, 41, 328, group, scale_type, order=order)
+        run = start_product(start, tensor, activations=activations)
+        for n_rows in (FEW, MANY):
+            # Rounding leaves these as they are, in whichever groups it finds them.
+            x = rng.choice([-1.5, 0, 1.5], (n_rows, 328)).astype("float32")
+            expected, bound = multiply(x, dense)
+            if bits == "nf4" and activations == "int8":  # its levels become whole 127ths
+                scales = tensor.grouped.read_parameters()[0][tensor.grouped.groups]
+                expected = x @ (np.rint(dense.T / scales * 127) / 127 * scales)
+            assert_within(run(x), expected, bound)
+
+
+def test_six_bit_quantizing_on_load_matches_the_cpus_levels(start, rng):
+    tensor, dense = encoded_matrix(rng, "F32", 32, 70)
+    workers, storage = _core.Workers("portable", 1), Storage(Layout.FLAT6, 32, 70)
+    memory = _core.allocate(storage.n_bytes)
+    matrix = _core.Matrix(*storage.shape, memory)
+    assert workers.repack(matrix, 0, "F32", tensor.read_rows(0, 32))
+    levels = workers.read_strip(matrix, 0).T.astype("float64")
+    assert np.abs(levels - dense).max() < np.abs(dense).max() / 31
+    x = normal(rng, MANY, 70)
+    for activations, seen in (("float", x), ("int8", rounded(x))):
+        run = start_product(start, tensor, quant="int6", activations=activations)
+        for n_rows in (FEW, MANY):
+            assert_within(run(x[:n_rows]), *multiply(seen[:n_rows], levels))
+
+
+def test_a_gate_and_a_weight_may_each_have_their_own_order(start, rng):
+    (up, up_dense), (gate, gate_dense) = (
+        grouped_matrix(rng, 4, 41, 96, 32, order=True) for _ in range(2)
+    )
+    source, out, bias = Buffer("source", 96), Buffer("out", 41), np.zeros(41, "float32")
+    op = Linear(source, (Projection(up, out, bias, "relu", gate),))
+    x = normal(rng, FEW, 96)
+    expected = times(*multiply(x, up_dense), *activate("relu", *multiply(x, gate_dense)))
+    assert_within(start([op], [out], **BARE)({source: x})[0], *expected)
+
+
+def test_rounded_experts_stay_within_half_a_step(start, rng):
+    (gate, gate_dense), (up, up_dense), (down, down_dense) = (
+        encoded_matrix(rng, "Q4_0", 64, 64) for _ in range(3)
+    )
+    source, scores, out = Buffer("source", 64), Buffer("scores", 3), Buffer("out", 64)
+    op = Experts(source, scores, out, (Expert(gate, up, down),) * 3, 2, True, "relu")
+    run = start([op], [out], activations="int8")
+    for n_rows in (FEW, MANY):
+        x = normal(rng, n_rows, 64)
+        gated = activate("relu", *multiply(rounded(x), gate_dense))
+        hidden, hidden_error = times(*multiply(rounded(x), up_dense), *gated)
+        hidden_error += np.abs(hidden).max(axis=1, keepdims=True) / 254
+        y, error = multiply(hidden, down_dense)
+        result = run({source: x, scores: normal(rng, n_rows, 3), out: np.zeros_like(x)})[0]
+        assert_within(result, y, error + hidden_error @ np.abs(down_dense.T))
+
+
+@pytest.mark.parametrize("encoding", ["F16", "Q4_0"])
+def test_no_feature_is_needed_and_matrices_are_cut_to_fit(start, rng, encoding):
+    tensor, dense = encoded_matrix(rng, encoding, 300, 64)
+    limits = BARE | {"binding_bytes": 5000, "workgroups": 7, "workgroup_threads": 128}
+    run = start_product(start, tensor, activations="int8", **limits)
+    for n_rows in (1, 4, 5, 16, 17):
+        x = normal(rng, n_rows, 64)
+        assert_within(run(x), *multiply(x, dense))
+
+
+def test_a_strip_beyond_the_binding_limit_is_refused(start, rng):
+    with pytest.raises(NybbleError, match="binds at most 1,000"):
+        start_product(start, encoded_matrix(rng, "F32", 8, 64)[0], binding_bytes=1000)
+
+
+def test_a_float_input_is_not_rounded(start, rng):
+    tensor, dense = encoded_matrix(rng, "Q4_0", 40, 64)
+    source, out, x = Buffer("source", 64), Buffer("out", 40), normal(rng, 256, 64)
+    op = Linear(source, (Projection(tensor, out),), float_input=True)
+    assert_within(start([op], [out], activations="int8")({source: x})[0], *multiply(x, dense))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("size", [1, 1e4])
+def test_the_whole_epilogue(start, rng, activation, size):
+    (up, up_dense), (gate, gate_dense) = (encoded_matrix(rng, e, 75, 64) for e in ("F32", "Q8_0"))
+    source, out = Buffer("source", 64), Buffer("out", 75)
+    bias, gate_bias, factors = normal(rng, 3, 75)
+    for rectified, clip, cap in ((False, None, None), (True, 0.5, None), (False, None, 0.7)):
+        projection = Projection(
+            up, out, bias, activation, gate, gate_bias, True, clip, cap, factors, "", rectified
+        )
+        # The limit cuts the two matrices at different rows.
+        run = start([Linear(source, (projection,))], [out], binding_bytes=9000)
+        for n_rows in (FEW, MANY):
+            x, before = normal(rng, n_rows, 64) * np.float32(size), normal(rng, n_rows, 75)
+            (y, error), (g, g_error) = multiply(x, up_dense), multiply(x, gate_dense)
+            y = np.maximum(y + bias, 0) if rectified else y + bias
+            y, error = times(y, error, *activate(activation, g + gate_bias, g_error))
+            y = np.clip(y, -clip, clip) if clip else y
+            y = cap * np.tanh(y / cap) if cap else y
+            expected = before + y * factors
+            bound = (error + 1e-6) * np.abs(factors) + 4 * EPSILON * np.abs(expected)
+            assert_within(run({source: x, out: before})[0], expected, bound)
+
+
+@pytest.mark.parametrize("storage_bindings", [8, 16])
+def test_projections_of_one_source_keep_their_own_settings(start, rng, storage_bindings):
+    source, outs = (
+        Buffer("source", 64),
+        [Buffer(*each) for each in (("q", 70), ("k", 9), ("v", 33))],
+    )
+    encodings, biases = ("Q4_0", "Q4_0", "F32"), (normal(rng, 70), None, normal(rng, 33))
+    matrices = [
+        encoded_matrix(rng, e, out.width, 64) for e, out in zip(encodings, outs, strict=True)
+    ]
+    names = ("relu", None, "gelu")
+    projections = tuple(map(Projection, [each[0] for each in matrices], outs, biases, names))
+    run = start(
+        [Linear(source, projections)], outs, activations="int8", storage_bindings=storage_bindings
+    )
+    for n_rows in (FEW, MANY):
+        x = normal(rng, n_rows, 64)
+        for i, result in enumerate(run({source: x})):
+            y, error = multiply(rounded(x) if i < 2 else x, matrices[i][1])
+            y += 0 if biases[i] is None else biases[i]
+            assert_within(result, *activate(names[i], y, error))
+
+
+def test_outputs_below_the_threshold_are_zero(start, rng):
+    tensor, dense = encoded_matrix(rng, "Q4_0", 75, 64)
+    source, scores, out = Buffer("source", 64), Buffer("scores", 75), Buffer("out", 75)
+    bias = normal(rng, 75)
+    op = Linear(source, (Projection(tensor, out, bias),), gating=Gating(scores, 1.0))
+    run = start([op], [out], binding_bytes=2400)
+    for n_rows in (FEW, MANY):
+        x, marks = normal(rng, n_rows, 64), np.rint(normal(rng, n_rows, 75))
+        y, error = multiply(x, dense)
+        bound = error + EPSILON * np.abs(y + bias)
+        result = run({source: x, scores: marks, out: np.ones_like(marks)})[0]
+        assert_within(result, (y + bias) * (marks >= 1), bound * (marks >= 1))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "limits"),
+    [("F16", {}), ("Q4_0", BARE), ("Q8_0", {"binding_bytes": 10000}), ("F32", BARE)],
+)
+def test_a_transposed_matrix_takes_unrounded_inputs(start, rng, encoding, limits):
+    width = 75 if encoding in FLOAT_ENCODINGS else 96
+    tensor, dense = encoded_matrix(rng, encoding, 301, width)
+    source, out, bias = Buffer("source", 301), Buffer("out", width), normal(rng, width)
+    projection = Projection(tensor, out, bias, accumulate=True, transposed=True)
+    run = start([Linear(source, (projection,))], [out], activations="int8", **limits)
+    for n_rows in (1, MANY):
+        x, before = np.maximum(normal(rng, n_rows, 301), 0), normal(rng, n_rows, width)
+        y, error = multiply(x, dense.T)
+        bound = error + 4 * EPSILON * (np.abs(bias) + np.abs(before))
+        assert_within(run({source: x, out: before})[0], y + bias + before, bound)
+
+
+@pytest.mark.parametrize(("encoding", "width"), [("BF16", 75), ("Q6_K", 256), ("Q4_1", 96)])
+def test_embedding_tokens_and_positions_from_cut_tables(start, rng, encoding, width):
+    (table, dense), (places, places_dense) = (
+        encoded_matrix(rng, each, 200, width) for each in (encoding, "F16")
+    )
+    out, tokens = Buffer("out", width), [0, 199, *rng.integers(0, 200, 68).tolist()]
+    operations = [Embed(table, out, factor=3), Embed(places, out, "position")]
+    result = start(operations, [out], binding_bytes=17000)({}, tokens)[0]
+    first, second = 3 * dense[tokens], places_dense[:70]
+    assert_within(result, first + second, 4 * EPSILON * (np.abs(first) + np.abs(second)))
+
+
+@pytest.mark.parametrize(
+    ("n_experts", "n_chosen", "renormalize", "limit"),
+    [(5, 2, True, 1 << 20), (70, 3, False, 100_000), (3, 3, False, 13000)],
+)
+def test_experts_are_chosen_weighted_and_summed(
+    start, rng, n_experts, n_chosen, renormalize, limit
+):
+    shapes = ((70, 40), (70, 40), (40, 70))
+    drawn = [[encoded_matrix(rng, "F32", *shape) for shape in shapes] for _ in range(n_experts)]
+    source, scores, out = Buffer("source", 40), Buffer("scores", n_experts), Buffer("out", 40)
+    experts = tuple(Expert(*(tensor for tensor, _ in each)) for each in drawn)
+    op = Experts(source, scores, out, experts, n_chosen, renormalize, "silu")
+    run = start([op], [out], binding_bytes=limit)
+    for n_rows in (37, FEW):
+        x, before = normal(rng, 2, n_rows, 40)
+        marks = np.rint(normal(rng, n_rows, n_experts))  # with ties, and zeros of both signs
+        marks[0] += 500
+        expected, bound = before.astype("float64"), 4 * EPSILON * np.abs(before)
+        for row in range(n_rows):
+            chosen = np.argsort(-marks[row], kind="stable")[:n_chosen]
+            shares = np.exp(marks[row].astype("float64") - marks[row].max())
+            shares /= shares[chosen].sum() if renormalize else shares.sum()
+            for index in chosen:
+                gate, up, down = (dense for _, dense in drawn[index])
+                gated = activate("silu", *multiply(x[row], gate))
+                hidden, hidden_error = times(*multiply(x[row], up), *gated)
+                y, error = multiply(hidden, down)
+                expected[row] += shares[index] * y
+                bound[row] += shares[index] * (2 * error + np.abs(down) @ hidden_error)
+        inputs = {source: x, scores: marks, out: before}
+        result = run(inputs)[0]
+        assert_within(result, expected, bound)
+        np.testing.assert_array_equal(run(inputs)[0], result)
