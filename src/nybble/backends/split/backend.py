@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from nybble.backends.base import Chunk
 from nybble.backends.cpu import CpuBackend
 from nybble.backends.gpu.adapters import Adapter
 from nybble.backends.gpu.backend import GpuBackend
+from nybble.backends.gpu.steps import cut_by_logits
 from nybble.backends.split.placement import Placement
 from nybble.backends.split.stages import Rows, Segment, Side, Stage
 from nybble.models.plan import Buffer
@@ -97,7 +98,7 @@ class SplitBackend:
         n_prompts: Sequence[int] = (),
     ) -> bool:
         first = 0
-        for some in _passes(chunks, self._gpu.max_logit_rows):
+        for some in cut_by_logits(chunks, self._gpu.max_logit_rows):
             n_logits = sum(chunk[3] for chunk in some)
             if not self._pass(some, logits[first : first + n_logits], should_stop):
                 return False
@@ -166,19 +167,3 @@ class SplitBackend:
     def close(self) -> None:
         self._cpu.close()
         self._gpu.close()
-
-
-def _passes(chunks: Sequence[Chunk], max_logits: int) -> Iterator[list[Chunk]]:
-    """The same tokens in the same order, cut so that no pass asks for more logits than this."""
-    taken: list[Chunk] = []
-    room = max_logits
-    for tokens, start, pages, n_logits in chunks:
-        while n_logits > room:
-            if n_now := (len(tokens) - n_logits + room if room else 0):
-                taken.append((tokens[:n_now], start, pages, room))
-            yield taken
-            tokens, start, n_logits = tokens[n_now:], start + n_now, n_logits - room
-            taken, room = [], max_logits
-        taken.append((tokens, start, pages, n_logits))
-        room -= n_logits
-    yield taken

@@ -133,8 +133,8 @@ def place(
         n_parts = n_layers if n_layers <= order.n_layers else order.n_parts
         if budget is not None and size(n_parts) > budget:
             raise OptionError(
-                f"With {take(n_parts).gpu_layers} of {order.n_layers} layers on the GPU, this model "
-                f"needs {_at_least(size(n_parts))} there, but vram_budget is "
+                f"With {take(n_parts).gpu_layers} of {order.n_layers} layers on the GPU, this "
+                f"model needs {_at_least(size(n_parts))} there, but vram_budget is "
                 f"{format_bytes(budget)}. Ask for fewer layers, or give the budget alone."
             )
         return take(n_parts)
