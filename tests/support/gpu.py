@@ -1,6 +1,6 @@
 """The adapter for GPU tests. A test skips without one, but fails under CI=true.
 
-Import the fixture by name: `from support.gpu import adapter  # noqa: F401`. tests/gpu has it already.
+Outside tests/gpu, import the fixture by name.
 """
 
 import os

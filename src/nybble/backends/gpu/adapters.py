@@ -50,7 +50,8 @@ def list_adapters() -> list[Adapter]:
         import wgpu.backends.wgpu_native  # noqa: F401
     except ImportError:
         raise UnsupportedError(
-            'The GPU back end needs the "gpu" extra. In nybble\'s folder, run `pip install ".[gpu]"`.'
+            'The GPU back end needs the "gpu" extra. '
+            'In nybble\'s folder, run `pip install ".[gpu]"`.'
         ) from None
     except (OSError, RuntimeError) as error:
         raise UnsupportedError(

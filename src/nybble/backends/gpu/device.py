@@ -264,6 +264,7 @@ class Device:
                     "Lower vram_budget or context, or close other programs that use it."
                 ) from None
             raise UnsupportedError(
-                f'{name} refused a command ({_gist(error)}). Update its driver, or use device="cpu".'
+                f"{name} refused a command ({_gist(error)}). "
+                'Update its driver, or use device="cpu".'
             ) from error
         self._check()

@@ -48,7 +48,7 @@ BASELINE = Capabilities(128 << 20, 8, 16384, 256, 65535, False, False, False)
 
 @dataclass(frozen=True)
 class WeightBytes:
-    """A range of a matrix's bytes in strips (core/kernels/layout.h), as `Storage.in_strips` says."""
+    """A range of a matrix's bytes, as `Storage.in_strips` lays them (core/kernels/layout.h)."""
 
     tensor: Tensor
     start: int
