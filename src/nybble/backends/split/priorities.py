@@ -73,4 +73,5 @@ def _order_blocks(falling: NDArray[np.float64]) -> NDArray[np.intp]:
     n_layers, width = falling.shape
     starts = np.arange(0, width, BLOCK_NEURONS)
     means = np.add.reduceat(falling, starts, axis=1) / np.diff(starts, append=width)
-    return np.argsort(-means.T, axis=None, kind="stable") % n_layers
+    layers: NDArray[np.intp] = np.argsort(-means.T, axis=None, kind="stable") % n_layers
+    return layers
