@@ -35,7 +35,7 @@ def kv_bytes_per_token(plan: Plan, kv: str) -> int:
     return sum(slot_page_bytes(slot, kv) for slot in _slots(plan)) // _core.PAGE_TOKENS
 
 
-def _start_workers(isa: str, threads: int) -> _core.Workers:
+def start_workers(isa: str, threads: int) -> _core.Workers:
     try:
         return _core.Workers(isa, threads)
     except RuntimeError as error:
@@ -83,7 +83,7 @@ class CpuBackend:
         run_on(cpus, self._load, plan, storages, activations, kv)
 
     def _load(self, plan: Plan, storages: Storages, activations: str, kv: str) -> None:
-        workers = _start_workers(self.isa, self.threads)
+        workers = start_workers(self.isa, self.threads)
         try:
             weights = pack_weights(storages, guess_energies(plan), workers, self.threads)
             program, self._buffers = translate(plan, weights, activations=activations, kv=kv)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble import _core
-from nybble.backends.cpu.backend import _start_workers
+from nybble.backends.cpu.backend import start_workers
 from nybble.backends.cpu.isa import choose_isa
 from nybble.backends.cpu.layouts import Storages
 from nybble.backends.cpu.weights import pack_weights
@@ -36,7 +36,7 @@ def upload(
         elif area.contents is not None:
             device.write(area, area.contents)
 
-    workers = _start_workers(choose_isa(), threads)
+    workers = start_workers(choose_isa(), threads)
     with (
         progress("Loading the GPU", sum(tensor.n_bytes for tensor in parts), "bytes") as advance,
         showing_progress(lambda *_: nullcontext(advance)),  # each matrix's bar is part of this one
