@@ -46,6 +46,8 @@ _LOAD_OPTIONS = (
     "chat_template",
     "speculate",
     "sparsity",
+    "device",
+    "vram_budget",
 )
 _SHORT_TEXT = 8192  # characters: few enough to tokenize without holding up an event loop
 
@@ -74,6 +76,8 @@ class LLM:
         chat_template: str | os.PathLike[str] | None = None,
         speculate: str | os.PathLike[str] | None = None,
         sparsity: float | None = None,
+        device: str = "auto",
+        vram_budget: int | str | None = None,
         **unknown: Any,
     ) -> None:
         """Load a hub name, a folder or a GGUF file.
@@ -90,6 +94,9 @@ class LLM:
             makes the same text sooner.
         sparsity: the share of each projection's inputs, up to 0.9, that decoding skips at a cost
             in quality. 0 switches off a PowerInfer model's predictors.
+        device: "cpu", "gpu", or "auto", which is the CPU unless vram_budget is given.
+        vram_budget: the most GPU memory to use, in bytes or as text such as "3.5GB", or else a
+            count such as "20 layers". What does not fit runs on the CPU.
         """
         # Its readers would double the time to import this class.
         from nybble.loading import check_options, load
@@ -106,6 +113,8 @@ class LLM:
             chat_template=chat_template,
             speculate=speculate,
             sparsity=sparsity,
+            device=device,
+            vram_budget=vram_budget,
         )
         self._model, self._settings = load(model, options)
 
@@ -247,7 +256,13 @@ class LLM:
 
     def _weight_counts(self) -> tuple[float, float]:
         """Of the matrices that can skip weights: those skipped and all, in all steps so far."""
+        if self._settings.gpu is not None:
+            return 0.0, 0.0
         return cast("CpuBackend", self._open().engine.backend).weight_counts()
+
+    def _gpu_fault(self) -> str | None:
+        """Why the last step on a GPU failed. Unlike a shortage of RAM, that seldom passes."""
+        return self._model.engine.fault if self._model and self._settings.gpu else None
 
     def _open(self) -> Model:
         if (model := self._model) is None:

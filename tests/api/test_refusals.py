@@ -59,7 +59,20 @@ BAD_LOAD_OPTIONS = {
     "chat_template": [1, b"chatml"],
     "speculate": [1, True, False, "", b"lookup", ["lookup"]],
     "sparsity": [-0.1, 0.91, 1, 40, False, 10**400, *NEVER_A_NUMBER],
-    **{name: [1] for name in ("device", "vram_budget", "n_ctx")},
+    "device": ["cuda", "GPU", "", None, 0],
+    "vram_budget": [
+        -1,
+        3.5,
+        "3.5",
+        "lots",
+        "",
+        True,
+        math.nan,
+        "-2 layers",
+        "1.5 layers",
+        "layers",
+    ],
+    **{name: [1] for name in ("n_gpu_layers", "n_ctx")},
 }
 
 

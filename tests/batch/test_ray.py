@@ -135,3 +135,20 @@ def test_a_wrong_address_is_refused_at_once(job, source, monkeypatch):
         deaf.bind(("127.0.0.1", 0))
         with pytest.raises(ResourceError, match="Cannot join Ray"):
             job(crew=choose_crew(f"127.0.0.1:{deaf.getsockname()[1]}"))
+
+
+def test_a_node_with_a_gpu_gets_one_worker():
+    if find_spec("ray") is None:
+        outside.absent("needs ray")
+    script = """if True:
+        import ray
+        from nybble.batch.ray_workers import Setup, find_posts
+
+        node = {"Alive": True, "Resources": {"CPU": 4}, "NodeID": "a", "NodeManagerAddress": "a"}
+        ray.nodes = lambda: [node, node]
+        for more in ({}, {"vram_budget": "1GB"}):
+            print(len(find_posts(Setup("model", {"threads": 1} | more, {}), "")))
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.split() == ["8", "2"], done.stderr
+    assert "one worker" in done.stderr

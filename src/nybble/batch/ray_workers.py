@@ -120,9 +120,11 @@ def find_posts(setup: Setup, fingerprint: str) -> list[Post]:
         if node["Alive"] and (n_cpus := int(node["Resources"].get("CPU", 0))):
             threads = asked or n_cpus
             placed = setup.for_worker(threads)
-            posts += [
-                _Remote(node, placed, fingerprint, isas).start for _ in range(n_cpus // threads)
-            ]
+            n_workers = n_cpus // threads
+            if n_workers > 1 and setup.uses_gpu:
+                say_once("each node gets one worker, because more would share its GPU's budget.")
+                n_workers = 1
+            posts += [_Remote(node, placed, fingerprint, isas).start for _ in range(n_workers)]
     if not posts:
         fix = f"Use fewer threads than {asked}" if asked else "Add a node that has CPUs"
         raise OptionError(f"No node of the Ray cluster has enough CPUs for a worker. {fix}.")

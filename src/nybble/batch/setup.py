@@ -12,11 +12,12 @@ from nybble.checkpoints import open_checkpoint
 from nybble.checkpoints.fingerprint import fingerprint
 from nybble.engine.options import read_options
 from nybble.llm import LLM
-from nybble.loading import check_options
+from nybble.loading import LoadOptions, check_options
 from nybble.models import describe_config
 from nybble.text import NAMED_TEMPLATES
 
-_FREE_OPTIONS = ("threads", "cache_budget", "speculate")  # which change no text
+# They change no text, but for a GPU's rounding. A job that lost its GPU must be able to go on.
+_FREE_OPTIONS = ("threads", "cache_budget", "speculate", "device", "vram_budget")
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,11 @@ class Setup:
     def check(self) -> None:
         """Refuse a bad value now, not after a download or on a worker. None names a token id."""
         read_options(self.defaults, {}, n_vocab=1, where="batch")
-        check_options(**(LLM.__init__.__kwdefaults__ or {}) | self.load_options)
+        self._checked()
+
+    @property
+    def uses_gpu(self) -> bool:
+        return self._checked().gpu is not None
 
     def binding_options(self) -> dict[str, Any]:
         """Those that shape the replies, as they read back from JSON."""
@@ -49,6 +54,9 @@ class Setup:
         template = self._template_file()
         with open_checkpoint(self.model, check_config=describe_config) as checkpoint:
             return fingerprint(checkpoint, [template] if template else [])
+
+    def _checked(self) -> LoadOptions:
+        return check_options(**(LLM.__init__.__kwdefaults__ or {}) | self.load_options)
 
     def _template_file(self) -> Path | None:
         template = self.load_options.get("chat_template")

@@ -6,6 +6,7 @@ from contextlib import closing
 
 from nybble.batch.records import Record, Request, refusal, success
 from nybble.batch.setup import Setup
+from nybble.errors import ResourceError
 from nybble.llm import LLM
 from nybble.protocol import ApiError, Service
 
@@ -20,4 +21,6 @@ class ModelWorker:
             with closing(await self._service.open(*request.parse())) as answer:
                 return success(request, await answer.whole())
         except ApiError as error:
+            if fault := self.llm._gpu_fault():  # no fault of the request's, so it must run again
+                raise ResourceError(f"{fault}\nThe replies so far are saved.") from None
             return refusal(request, error)

@@ -37,7 +37,7 @@ def _show_version(context: click.Context, parameter: click.Parameter, is_wanted:
     "--version", is_flag=True, expose_value=False, callback=_show_version, help="Show the version."
 )
 def nybble() -> None:
-    """Run low-bit language models on ordinary CPUs."""
+    """Run low-bit language models on ordinary CPUs and GPUs."""
 
 
 def dispatch() -> int:

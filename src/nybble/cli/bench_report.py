@@ -9,6 +9,7 @@ from typing import Any
 from nybble.cli.conversation import describe_drafts
 from nybble.machine import format_bytes
 from nybble.measure.bench.results import Result, Speed, Spread
+from nybble.measure.limits import Limits
 
 _LATENCIES = {"prefill": "first token", "decode": "later tokens"}
 _LEAST_SHOWN_SHARE = 0.01  # a dense prompt skips the few inputs that happen to be zero
@@ -25,12 +26,13 @@ def describe_result(result: Result) -> str:
     speeds = result.speeds()
     speculate = f", speculate {result.speculate}" if result.speculate else ""
     sparsity = "" if result.sparsity is None else f", sparsity {result.sparsity:g}"
-    rows = [
+    rows: list[tuple[str, str | None]] = [
         (
             "settings",
             f"{result.isa} kernels, quant {result.quant}, {result.activations} activations, "
             f"{result.kv} KV cache{speculate}{sparsity}",
         ),
+        *([("adapter", result.adapter), ("placement", result.placement)] if result.adapter else []),
         ("load", f"{result.load_seconds:.2f} s"),
         ("peak memory", format_bytes(result.peak_memory_bytes)),
         *((_LATENCIES[p], _spread(s.latency_seconds, " ms", 1000)) for p, s in speeds.items()),
@@ -44,15 +46,12 @@ def describe_result(result: Result) -> str:
 
 
 def _speed_rows(phase: str, speed: Speed, result: Result) -> Iterator[tuple[str, str]]:
-    if speed.limit == "bandwidth":
-        limit = f"read bandwidth of {_number(result.limits.bandwidth / 1e9)} GB/s"
-    else:
-        limit = f"integer peak of {_number(result.limits.integer_peak / 1e9)} GOPS"
+    load = _describe_load(speed, result.limits)
     skips = speed.skipped_share >= _LEAST_SHOWN_SHARE
-    if skips or speed.accepted_tokens:
-        limit += " if it were plain and dense"
+    if load and (skips or speed.accepted_tokens):
+        load += " if it were plain and dense"
     rate = _spread(speed.tokens_per_second, " tokens/s")
-    yield phase, f"{rate} from position {speed.start}, {speed.share_of_limit:.0%} of the {limit}"
+    yield phase, f"{rate} from position {speed.start}{load}"
     if skips:
         yield "", f"a token skipped {speed.skipped_share:.1%} of the weights in the sparse matrices"
     if result.speculate and phase == "decode":
@@ -61,6 +60,17 @@ def _speed_rows(phase: str, speed: Speed, result: Result) -> Iterator[tuple[str,
         peer = f"{other.peer} {other.settings}".strip()
         theirs = _spread(other.tokens_per_second, " tokens/s")
         yield "", f"{_spread(other.ratio, 'x')} the {theirs} of {peer}"
+
+
+def _describe_load(speed: Speed, limits: Limits | None) -> str:
+    if limits is None:
+        rate = speed.read_bytes_per_second
+        return f", reading {_number(rate / 1e9)} GB/s" if rate else ""
+    if speed.limit == "bandwidth":
+        limit = f"read bandwidth of {_number(limits.bandwidth / 1e9)} GB/s"
+    else:
+        limit = f"integer peak of {_number(limits.integer_peak / 1e9)} GOPS"
+    return f", {speed.share_of_limit:.0%} of the {limit}"
 
 
 def _profile_lines(phase: str, parts: Mapping[str, float]) -> Iterator[str]:

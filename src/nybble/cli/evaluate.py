@@ -47,7 +47,7 @@ def evaluate(
 
     The text is cut into windows as llama-perplexity cuts it. --quant and the flags after it apply
     to MODEL, which is measured as stored unless --quant is given; auto is what `run` would use.
-    The reference keeps its own weights and runs densely, with float activations.
+    The reference keeps its own weights and runs densely on the CPU, with float activations.
     """
     if chunks < 1 and chunks != -1:
         raise click.UsageError(f"--chunks is {chunks}. Give 1 or more, or -1 for the whole text.")
@@ -77,6 +77,8 @@ def _rows(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         return label, template.format_map(report)
 
     yield "model", _describe(report["model"])
+    if gpu := report["model"]["gpu"]:
+        yield "GPU", "{adapter}: {placement}".format_map(gpu)
     if report["reference"]:
         yield "reference", _describe(report["reference"])
     yield row("text", "{text}: {n_windows:,} x {window:,} tokens, {n_scored:,} of them scored")

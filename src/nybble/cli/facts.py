@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from nybble.backends.cpu import available_isas, choose_isa
-from nybble.checkpoints import open_checkpoint
+from nybble.backends.cpu import CpuBackend, available_isas, choose_isa
+from nybble.checkpoints import Checkpoint, open_checkpoint
 from nybble.checkpoints.tensor import Tensor
-from nybble.errors import OptionError
-from nybble.loading import form_intent, read_tokenizer
+from nybble.errors import NybbleError, OptionError
+from nybble.loading import Intent, LoadOptions, check_budget, form_intent, read_tokenizer
 from nybble.machine import available_memory
 from nybble.measure.activations.counting import check_countable, count_firing
 from nybble.measure.activations.split import summarize
@@ -20,16 +20,18 @@ from nybble.models.plan import Linear, Plan
 
 
 def gather_facts(
-    model: str, quant: str, text: str | None = None, *, needs_firing: bool = False
+    model: str, quant: str, text: str | None = None, *, needs_firing: bool = False, **given: Any
 ) -> dict[str, Any]:
     """Reads headers, norms and the tokenizer, and refuses what loading would refuse in them.
 
     Only with the file `text`, over which it counts the neurons that fire, are the weights loaded.
     """
-    options = options_of_llm(quant=quant)
+    options = options_of_llm(quant=quant, **given)
     with open_checkpoint(model, check_config=describe_config) as checkpoint:
         intent, tokenizer = form_intent(checkpoint, options), read_tokenizer(checkpoint)
         spec, threads = intent.spec, intent.threads
+        page_tokens = CpuBackend.page_tokens
+        check_budget(options.cache_budget, page_tokens, page_tokens * intent.costs.kv_bytes)
         if text is not None or needs_firing:
             check_countable(checkpoint.name, spec)
         counted = None if text is None else count_firing(checkpoint, spec, text, options)
@@ -79,7 +81,29 @@ def gather_facts(
             "available_isas": available_isas(),
             "threads": threads.count,
             "threads_reason": threads.reason,
+            "gpu": options.gpu and _describe_gpu(checkpoint, intent, options),
         }
+
+
+def _describe_gpu(checkpoint: Checkpoint, intent: Intent, options: LoadOptions) -> dict[str, Any]:
+    from nybble.backends.gpu.adapters import choose_adapter
+    from nybble.loading.gpu import Fitter
+
+    adapter = problem = None
+    try:
+        adapter = choose_adapter()
+    except NybbleError as error:
+        problem = str(error)
+    fit = Fitter(checkpoint, [intent], options, adapter).fit()
+    return {
+        "adapter": adapter and str(adapter),
+        "problem": problem,
+        "budget_bytes": fit.budget,
+        "context": fit.context,
+        "pool_tokens": fit.n_pages * CpuBackend.page_tokens,
+        "summary": fit.placement.describe(),
+        "placement": fit.placement.facts(),
+    }
 
 
 def _describe_predictors(plan: Plan, spec: Spec) -> dict[str, Any] | None:

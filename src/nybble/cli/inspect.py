@@ -18,9 +18,12 @@ _STORED_COUNTS = {
     "cache": "cached by --activations",
     None: "none; --activations makes them",
 }
+# Those that change a placement. Here --activations names a text.
+_SIZING = ("quant", "kv", "context", "cache_budget")
+_LOAD = [*(option for option in options.LOAD if option.name in _SIZING), *options.DEVICE]
 
 
-@click.command(params=[click.Argument(["model"]), options.QUANT])
+@click.command(params=[click.Argument(["model"]), *_LOAD])
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option(
     "--activations",
@@ -34,12 +37,11 @@ _STORED_COUNTS = {
     metavar="FILE",
     help="Draw the counts in a .png, .svg or .pdf.",
 )
-def inspect(
-    model: str, quant: str | None, as_json: bool, text: str | None, plot: Path | None
-) -> None:
+def inspect(model: str, as_json: bool, text: str | None, plot: Path | None, **flags: Any) -> None:
     """Show what a model is and what running it takes.
 
     MODEL is a Hugging Face name, a folder or a GGUF file. Only --activations loads its weights.
+    With --vram-budget, -ngl or --device gpu, it also shows what would go on the GPU.
     """
     from nybble.cli.facts import gather_facts
     from nybble.measure.activations.plot import draw
@@ -50,17 +52,18 @@ def inspect(
         check_plot(plot)
         check_outputs([plot], [Path(text)] if text else [])
     with progress_bars() if text is None else lasting_progress():
-        quant = "auto" if quant is None else quant
-        facts = gather_facts(model, quant, text, needs_firing=plot is not None)
+        given = {"quant": "auto"} | options.given(_LOAD, flags)
+        facts = gather_facts(model, text=text, needs_firing=plot is not None, **given)
     if as_json:
         terminal.write(json.dumps(facts, indent=2) + "\n")
     else:
-        terminal.write("".join(f"{label:<15}{value}\n" for label, value in _rows(facts)))
+        rows = _rows(facts, flags["context"] is not None)
+        terminal.write("".join(f"{label:<15}{value}\n" for label, value in rows))
     if plot:
         write_whole(plot, draw(facts["firing"], facts["name"], plot))
 
 
-def _rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _rows(facts: Mapping[str, Any], is_context_asked: bool) -> Iterator[tuple[str, str]]:
     yield "model", f"{facts['name']} ({facts['format']})"
     yield "path", facts["path"]
     yield "architecture", facts["architecture"]
@@ -75,7 +78,7 @@ def _rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         ranks = " to ".join(map(str, dict.fromkeys(end(predictors["ranks"]) for end in (min, max))))
         sizes = "{parameters:,} parameters, threshold {threshold:g}".format_map(predictors)
         yield "predictors", f"rank {ranks}, {sizes}"
-    yield "context", _describe_context(facts["context"], facts["longest_context"])
+    yield "context", _describe_context(facts, is_context_asked)
     yield "positions", _describe_positions(facts["positions"], facts["rope"])
     yield "vocabulary", f"{facts['vocabulary']:,}{', tied head' if facts['tied_head'] else ''}"
     end_tokens = ", ".join(map(str, facts["end_tokens"])) or "none"
@@ -96,10 +99,23 @@ def _rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "free memory", format_bytes(facts["available_bytes"])
     yield "kernels", f"{facts['isa']} (available: {', '.join(facts['available_isas'])})"
     yield "threads", f"{facts['threads']} ({facts['threads_reason']})"
+    if facts["gpu"]:
+        yield from _gpu_rows(facts["gpu"], facts["context"])
     if facts["activation"] == "relu" and not facts["experts"]:
         yield "stored counts", _STORED_COUNTS[facts["stored_counts"]]
     if facts["firing"]:
         yield from _firing_rows(facts["firing"])
+
+
+def _gpu_rows(gpu: Mapping[str, Any], trained: int) -> Iterator[tuple[str, str]]:
+    yield "GPU", gpu["adapter"] or "none, so this is planned for WebGPU's baseline limits"
+    if gpu["problem"]:
+        yield "", gpu["problem"]
+    if gpu["budget_bytes"] is not None:
+        yield "GPU budget", format_bytes(gpu["budget_bytes"])
+    yield "placement", gpu["summary"]
+    capped = f"; the context is capped at {gpu['context']:,}, and -c sets another"
+    yield "KV pool", f"{gpu['pool_tokens']:,} tokens{capped * (gpu['context'] < trained)}"
 
 
 def _firing_rows(firing: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -116,8 +132,9 @@ def _firing_rows(firing: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield from (("", bar) for bar in bars(firing))
 
 
-def _describe_context(default: int, longest: int) -> str:
-    if longest == default:
+def _describe_context(facts: Mapping[str, Any], is_asked: bool) -> str:
+    default, longest = facts["context"], facts["longest_context"]
+    if longest == default or is_asked:
         return f"{default:,} tokens"
     return f"{default:,} tokens by default; RoPE scaling takes a larger context up to {longest:,}"
 

@@ -6,6 +6,7 @@ passed on, so the command line and the library cannot disagree.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -14,10 +15,27 @@ from click import Option
 
 from nybble.cli.prompt import repair_text
 
+_MOST_BARE_GIB = 512  # more was surely meant as megabytes or bytes
+
 
 def _unset_if(*automatic: int) -> Callable[[click.Context, click.Parameter, Any], Any]:
     """For the numbers by which llama.cpp says "choose for me"."""
     return lambda context, parameter, value: None if value in automatic else value
+
+
+def _read_budget(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+    """A bare number is GiB, as in PowerInfer."""
+    if text is None or not re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*", text, re.ASCII):
+        return text
+    if float(text) > _MOST_BARE_GIB:
+        raise click.BadParameter("a bare number is GiB. Add a unit, as in 3500MB.")
+    return f"{text.strip()}GiB"
+
+
+def _read_layers(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+    if text is not None and not re.fullmatch(r"all|-1|\d{1,12}", text, re.ASCII):
+        raise click.BadParameter(f"{text!r} is not a number of layers, -1 or all.")
+    return text and f"{text} layers"
 
 
 def _option(spellings: str, name: str, kind: Any, metavar: str, text: str, **more: Any) -> Option:
@@ -26,6 +44,25 @@ def _option(spellings: str, name: str, kind: Any, metavar: str, text: str, **mor
 
 QUANT = _option(
     "--quant", "quant", str, "Q", "For float weights: auto, none, int8, int6 to int2, nf4."
+)
+DEVICE = (
+    _option("--device", "device", str, "D", "cpu, gpu, or auto: the CPU unless given a budget."),
+    _option(
+        "--vram-budget",
+        "vram_budget",
+        str,
+        "SIZE",
+        "The most GPU memory to use, as in 3.5GB; a bare number is GiB.",
+        callback=_read_budget,
+    ),
+    _option(
+        "-ngl --gpu-layers --n-gpu-layers",
+        "gpu_layers",
+        str,
+        "N",
+        "Layers on the GPU, in place of a budget; 0 is none, -1 is all.",
+        callback=_read_layers,
+    ),
 )
 LOAD = (
     QUANT,
@@ -48,6 +85,7 @@ LOAD = (
     _option(
         "--sparsity", "sparsity", float, "S", "Skip this share of inputs in decoding, up to 0.9."
     ),
+    *DEVICE,
 )
 GENERATION = (
     _option(
@@ -74,4 +112,11 @@ GENERATION = (
 def given(options: Iterable[Option], values: Mapping[str, Any]) -> dict[str, Any]:
     """The library's keyword arguments for those of `options` that the user gave."""
     names = {option.name for option in options}
-    return {key: value for key, value in values.items() if key in names and value not in (None, ())}
+    found = {
+        key: value for key, value in values.items() if key in names and value not in (None, ())
+    }
+    if "gpu_layers" in found:
+        if "vram_budget" in found:
+            raise click.UsageError("-ngl and --vram-budget both size the GPU's share. Drop one.")
+        found["vram_budget"] = found.pop("gpu_layers")
+    return found

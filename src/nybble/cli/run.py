@@ -83,8 +83,9 @@ def _describe_load(llm: LLM) -> str:
     settings = llm._settings
     speculate = f" | speculate {settings.speculate}" if settings.speculate else ""
     sparsity = "" if settings.sparsity is None else f" | sparsity {settings.sparsity:g}"
+    kernels = settings.gpu.adapter if settings.gpu else f"{settings.isa} kernels"
     return (
         f"loaded in {settings.load_seconds:.2f} s | quant {settings.quant} | "
-        f"{settings.isa} kernels | threads: {settings.threads} ({settings.threads_reason}) | "
+        f"{kernels} | threads: {settings.threads} ({settings.threads_reason}) | "
         f"context {settings.context:,}{speculate}{sparsity}"
     )

@@ -85,6 +85,11 @@ class Engine:
         assert scheduler is not None
         return scheduler.backend
 
+    @property
+    def fault(self) -> str | None:
+        """What the machine refused the last step, if anything."""
+        return scheduler.fault if (scheduler := self._scheduler) else None
+
     def occupancy(self) -> Occupancy:
         """A glance from any thread."""
         scheduler = self._scheduler

@@ -17,6 +17,7 @@ from nybble.engine.requests import Call, Request
 from nybble.engine.reuse import ReuseWatch
 from nybble.engine.roster import MAX_RUNNING, Roster
 from nybble.engine.speculation import Drafter, Speculator
+from nybble.errors import ResourceError
 
 # While others decode, a step takes about this long, unless that would leave a prompt fewer tokens
 # than it takes to use the weights well.
@@ -43,6 +44,7 @@ class Scheduler:
         self.inbox: deque[Call] = deque()  # calls to review
         self.stopping = False
         self.backend = backend
+        self.fault: str | None = None  # the ResourceError of a step, until another succeeds
         self.cache = PageCache(backend, max_pages, max_saved)
         self.roster = Roster(self.cache, backend.page_tokens)
         self._page_tokens = backend.page_tokens
@@ -78,6 +80,13 @@ class Scheduler:
 
     def step(self, driver: Call | None) -> None:
         """`driver` is the call whose thread this is."""
+        try:
+            self._step(driver)
+        except ResourceError as error:
+            self.fault = str(error)
+            raise
+
+    def _step(self, driver: Call | None) -> None:
         started = perf_counter()
         if self.inbox or self._torn:
             self.tidy()
@@ -98,6 +107,7 @@ class Scheduler:
         running_since = perf_counter()
         if not self._run(batch, chunks, logits, should_stop):
             return
+        self.fault = None
         if self._pace is not None:
             self._pace.read_counters()
         computed = perf_counter()

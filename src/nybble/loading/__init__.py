@@ -1,13 +1,15 @@
 """From a model's name and the load options to a running engine."""
 
+from nybble.loading.devices import has_gpu
 from nybble.loading.draft import form_draft_intent, open_draft
 from nybble.loading.intent import Intent, form_intent, read_tokenizer, resolve_quant
-from nybble.loading.loader import Settings, load
+from nybble.loading.loader import GpuUse, Settings, load
 from nybble.loading.memory import DEFAULT_SAVED_BYTES, check_budget
 from nybble.loading.options import LoadOptions, check_options
 
 __all__ = [
     "DEFAULT_SAVED_BYTES",
+    "GpuUse",
     "Intent",
     "LoadOptions",
     "Settings",
@@ -15,6 +17,7 @@ __all__ = [
     "check_options",
     "form_draft_intent",
     "form_intent",
+    "has_gpu",
     "load",
     "open_draft",
     "read_tokenizer",

@@ -30,7 +30,7 @@ def form_draft_intent(
     """Refuses a draft model whose token ids mean something else."""
     _check_vocabulary(draft.name, read_tokenizer(draft), target_tokenizer)
     context = min(target.context, describe(draft).longest_context)
-    own = replace(options, quant="auto", context=context, speculate=None, sparsity=None)
+    own = replace(options, quant="auto", context=context, speculate=None, sparsity=None, gpu=None)
     return replace(form_intent(draft, own), threads=target.threads)
 
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from time import perf_counter
+from typing import TYPE_CHECKING, Any
 
+from nybble.backends.base import Backend
 from nybble.backends.cpu import CpuBackend, choose_isa
 from nybble.backends.cpu.costs import Costs
 from nybble.backends.cpu.isa import warn_of_slow_kernels
-from nybble.checkpoints import open_checkpoint
+from nybble.checkpoints import Checkpoint, open_checkpoint
 from nybble.engine.checks import show
 from nybble.engine.engine import Engine
 from nybble.engine.model import Model
@@ -27,7 +30,17 @@ from nybble.models import describe_config
 from nybble.reporting import say_once
 from nybble.text import choose_template
 
+if TYPE_CHECKING:
+    from nybble.backends.gpu.adapters import Adapter
+
 _LEAST_WATCHED_BYTES = 64_000_000  # a smaller model's speed says little about the machine
+
+
+@dataclass(frozen=True)
+class GpuUse:
+    adapter: str
+    placement: str
+    facts: dict[str, Any]  # of the placement, for JSON
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,7 @@ class Settings:
     costs: Costs  # of a dense step
     speculate: str | None  # "lookup", or the draft model's name
     sparsity: float | None  # as asked
+    gpu: GpuUse | None
 
 
 def load(model: str | os.PathLike[str], options: LoadOptions) -> tuple[Model, Settings]:
@@ -58,6 +72,10 @@ def load(model: str | os.PathLike[str], options: LoadOptions) -> tuple[Model, Se
         raise OptionError(f"model must be a hub name or a path, not {show(model)}.")
     isa = choose_isa()
     _warn_about_threads(options.threads, usable_cpus())
+    if options.gpu:
+        from nybble.backends.gpu.adapters import choose_adapter
+
+        adapter = choose_adapter()  # before any download
 
     with ExitStack() as files:
         checkpoint = files.enter_context(open_checkpoint(model, check_config=describe_config))
@@ -79,15 +97,18 @@ def load(model: str | os.PathLike[str], options: LoadOptions) -> tuple[Model, Se
                 "sparsity and speculate gain little together, because each drafted token needs "
                 "other weights. Time each alone and keep the faster."
             )
-        warn_if_too_large(checkpoint.name, intents, options.cache_budget)
-        warn_of_slow_kernels(isa)
-        engine = _start_engine(intents, options)
+        if options.gpu:
+            engine, context, gpu = _start_on_gpu(checkpoint, intents, options, adapter)
+        else:
+            warn_if_too_large(checkpoint.name, intents, options.cache_budget)
+            warn_of_slow_kernels(isa)
+            engine, context, gpu = _start_on_cpu(intents, options), intent.context, None
         loaded = Model(
             name=checkpoint.name,
             engine=engine,
             tokenizer=tokenizer,
             template=template,
-            context=intent.context,
+            context=context,
             end_tokens=checkpoint.end_tokens | tokenizer.end_tokens,
             sampling_defaults=dict(checkpoint.sampling_defaults),
         )
@@ -98,7 +119,7 @@ def load(model: str | os.PathLike[str], options: LoadOptions) -> tuple[Model, Se
         isa=isa,
         threads=intent.threads.count,
         threads_reason=intent.threads.reason,
-        context=intent.context,
+        context=context,
         has_chat_template=template is not None,
         load_seconds=perf_counter() - started,
         n_vocab=engine.n_vocab,
@@ -107,10 +128,11 @@ def load(model: str | os.PathLike[str], options: LoadOptions) -> tuple[Model, Se
         costs=intent.costs,
         speculate=speculate,
         sparsity=options.sparsity,
+        gpu=gpu,
     )
 
 
-def _start_engine(intents: list[Intent], options: LoadOptions) -> Engine:
+def _start_on_cpu(intents: list[Intent], options: LoadOptions) -> Engine:
     """`intents` are the model's and then the draft model's, if there is one."""
     with ExitStack() as on_failure:
         backends = []
@@ -122,14 +144,41 @@ def _start_engine(intents: list[Intent], options: LoadOptions) -> Engine:
         pace = None
         if intents[0].costs.weight_bytes >= _LEAST_WATCHED_BYTES:
             pace = PaceWatch(backend.core_seconds, min(backend.threads, usable_cpus()))
-        drafter: LookupDrafter | ModelDrafter | None = None
-        if options.draft_model is not None:
-            drafter = ModelDrafter(backends[1], max_pages, intents[1].context)
-        elif options.speculate == LOOKUP:
-            drafter = LookupDrafter()
+        drafter = _make_drafter(backends, intents, options, max_pages)
         engine = Engine(backend, max_pages, max_saved, pace, drafter)
         on_failure.pop_all()
     return engine
+
+
+def _start_on_gpu(
+    checkpoint: Checkpoint, intents: list[Intent], options: LoadOptions, adapter: Adapter
+) -> tuple[Engine, int, GpuUse]:
+    """Also returns the context. There is no PaceWatch, whose causes are all the CPU's."""
+    from nybble.loading.gpu import Fitter
+
+    with ExitStack() as on_failure:
+        backend, fit = Fitter(checkpoint, intents, options, adapter).start()
+        on_failure.callback(backend.close)
+        backends, placement = [backend], fit.placement
+        for intent in intents[1:]:
+            backends.append(_start_backend(intent, options))
+            on_failure.callback(backends[-1].close)
+        if len(backends) > 1 or not placement.is_whole:
+            warn_of_slow_kernels(choose_isa())
+        drafter = _make_drafter(backends, intents, options, fit.n_pages)
+        use = GpuUse(str(adapter), placement.describe(), placement.facts())
+        # The pool is allocated already, so saved prefixes may have all of it.
+        engine = Engine(backend, fit.n_pages, fit.n_pages, None, drafter)
+        on_failure.pop_all()
+    return engine, fit.context, use
+
+
+def _make_drafter(
+    backends: Sequence[Backend], intents: list[Intent], options: LoadOptions, max_pages: int
+) -> LookupDrafter | ModelDrafter | None:
+    if options.draft_model is not None:
+        return ModelDrafter(backends[1], max_pages, intents[1].context)
+    return LookupDrafter() if options.speculate == LOOKUP else None
 
 
 def _start_backend(intent: Intent, options: LoadOptions) -> CpuBackend:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from nybble import _core
 from nybble.engine.checks import choice, number, show, whole_number
 from nybble.errors import OptionError
+from nybble.loading.devices import GpuShare, check_device
 from nybble.machine import ThreadChoice, default_threads, parse_bytes
 
 QUANTS = ("auto", "none", "int8", "int6", "int5", "int4", "int3", "int2", "nf4")
@@ -31,6 +32,7 @@ class LoadOptions:
     chat_template: str | os.PathLike[str] | None
     speculate: str | os.PathLike[str] | None
     sparsity: float | None
+    gpu: GpuShare | None  # None is the CPU
 
     @property
     def draft_model(self) -> str | os.PathLike[str] | None:
@@ -48,12 +50,14 @@ def check_options(
     chat_template: str | os.PathLike[str] | None,
     speculate: object,
     sparsity: object,
+    device: object,
+    vram_budget: int | str | None,
 ) -> LoadOptions:
     if not isinstance(chat_template, str | os.PathLike | None):
         raise OptionError(
             f"chat_template must be a name, a file or Jinja text, not {show(chat_template)}."
         )
-    return LoadOptions(
+    options = LoadOptions(
         quant=choice("quant", quant, QUANTS),
         activations=choice("activations", activations, ACTIVATIONS),
         kv=choice("kv", kv, KV_TYPES),
@@ -63,7 +67,14 @@ def check_options(
         chat_template=chat_template,
         speculate=_check_speculate(speculate),
         sparsity=None if sparsity is None else number("sparsity", sparsity, 0, MAX_SPARSITY),
+        gpu=check_device(device, vram_budget),
     )
+    if options.gpu and options.sparsity:
+        raise OptionError(
+            "A sparsity share works only on the CPU. Leave out sparsity, or else device and "
+            "vram_budget."
+        )
+    return options
 
 
 def _check_speculate(speculate: object) -> str | os.PathLike[str] | None:

@@ -67,6 +67,8 @@ def create_app(
     @app.api_route("/health", methods=_READ)
     async def health() -> Response:
         admission.check_open()
+        if fault := llm._gpu_fault():
+            raise ApiError(503, fault, type="server_error", code="unavailable")
         return json_response({"status": "ok"})
 
     @app.api_route("/metrics", methods=_READ)

@@ -10,7 +10,7 @@ import pytest
 
 from nybble import NybbleError
 from nybble.measure.bench.case import Workload
-from nybble.measure.bench.peers import Contest, find_peers
+from nybble.measure.bench.peers import Contest, Peer, find_peers
 from nybble.measure.bench.programs import Job, Program
 
 
@@ -130,3 +130,12 @@ def test_an_interruption_ends_the_peer_and_the_worker(model, fake_peer, number):
         assert b"Traceback" not in process.stderr.read()  # which ends only once the worker has
     assert process.returncode == 128 + number
     assert not psutil.pid_exists(int((fake.folder / "pid").read_text()))
+
+
+@pytest.mark.parametrize(("fixed", "layers"), [((), "21"), (("-ngl", "5"), "5")])
+def test_a_peer_gets_our_gpu_layers_unless_it_has_its_own(fake_peer, fixed, layers):
+    peer, work = fake_peer("llama"), Workload(8, 4)
+    contest = Contest(Peer(str(peer.folder), fixed), work, gpu_layers=21)
+    contest.run_round(Job(Path("model.gguf"), 2, work, True), lambda line: None)
+    assert {tuple(call.split(" -ngl ")[1:]) for call in peer.calls()} == {(layers,)}
+    assert contest.winners["decode"][-2:] == ("-ngl", layers)

@@ -64,6 +64,7 @@ class Config:
         """For the cases that have run so far."""
         for index, (case, result) in enumerate(zip(cases, results, strict=False)):
             lengths = f"{result.input_tokens}-{result.output_tokens}"
+            gpu = {"adapter": result.adapter, "placement": result.placement}
             yield {
                 "": index,
                 "model": result.model,
@@ -81,6 +82,7 @@ class Config:
                 "streaming": _UNUSED,
                 "use_fp16_torch_dtype": _UNUSED,
                 "npu_group_size": _UNUSED,
+                **(gpu if result.adapter else {}),
             }
 
 

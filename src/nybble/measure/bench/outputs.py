@@ -55,8 +55,9 @@ def table_rows(results: Iterable[Result], cpu: str) -> Iterator[dict[str, Any]]:
     """One for each result, phase and peer."""
     for result in results:
         shared = {key: value for key, value in vars(result).items() if _is_plain(value)}
+        limits = vars(result.limits) if result.limits else {}
         for phase, speed in result.speeds().items():
-            row = {**shared, "cpu": cpu, **vars(result.limits), "phase": phase}
+            row = {**shared, "cpu": cpu, **limits, "phase": phase}
             row |= _flatten(speed, "")
             for comparison in speed.against:
                 yield row | _flatten(comparison, "peer_")

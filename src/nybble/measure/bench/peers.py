@@ -12,7 +12,14 @@ from statistics import median
 
 from nybble.errors import OptionError
 from nybble.measure.bench.case import Phase, Workload
-from nybble.measure.bench.programs import Arguments, BatchedBench, Job, LlamaBench, Program
+from nybble.measure.bench.programs import (
+    GPU_FLAGS,
+    Arguments,
+    BatchedBench,
+    Job,
+    LlamaBench,
+    Program,
+)
 
 _CONTENDING_SHARE = 0.85  # of the first round's best rate: one round can be this far off
 _OUR_FLAGS = frozenset(
@@ -28,6 +35,10 @@ class Peer:
     def __init__(self, name: str, fixed: Arguments = ()) -> None:
         self.name, self.fixed = name, fixed
         self.path = find_llama_bench(name)
+
+    @property
+    def has_own_layers(self) -> bool:
+        return bool(GPU_FLAGS.intersection(self.fixed))
 
     def program(self, work: Workload) -> Program:
         """Raises OptionError if it can time no part of the work."""
@@ -54,10 +65,12 @@ class Peer:
 class Contest:
     """A peer's rounds of one job. The first tries every setting, and drops the clear losers."""
 
-    def __init__(self, peer: Peer, work: Workload) -> None:
+    def __init__(self, peer: Peer, work: Workload, gpu_layers: int = 0) -> None:
         self.peer = peer
         self.program = peer.program(work)
         candidates = [peer.fixed] if peer.fixed else self.program.candidates()
+        if gpu_layers and not peer.has_own_layers:
+            candidates = [(*settings, "-ngl", str(gpu_layers)) for settings in candidates]
         self._rates: dict[Phase, dict[Arguments, list[float]]] = {
             phase: {settings: [] for settings in candidates} for phase in self.program.phases(work)
         }

@@ -6,6 +6,7 @@ import io
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from textwrap import wrap
 from typing import TYPE_CHECKING
 
 from nybble.errors import OptionError, UnsupportedError
@@ -34,6 +35,7 @@ def draw(results: Sequence[Result], cpu: str, path: Path) -> bytes:
     phases = [phase for phase in ("prefill", "decode") if any(phase in row for row in speeds)]
     peers = list({name: None for row in speeds for speed in row.values() for name in _names(speed)})
     height = 1.7 + len(results) * (0.3 + 0.25 * (1 + len(peers)))
+    height += sum(0.6 for result in results if result.placement)
     image = io.BytesIO()
     with matplotlib.rc_context({"text.parse_math": False}):
         figure = Figure(figsize=(12, height), layout="constrained")
@@ -45,16 +47,21 @@ def draw(results: Sequence[Result], cpu: str, path: Path) -> bytes:
             panel.set(title=phase.capitalize(), xlabel="tokens/s (median, lowest to highest)")
             panel.margins(x=0.35)
             panel.spines[["top", "right"]].set_visible(False)
-        labels = [f"{result.model}\n{result.describe_work()}" for result in results]
+        labels = list(map(_label, results))
         panels[0].set_yticks(range(len(results)), labels)
         panels[0].set_ylim(len(results) - 0.5, -0.5)
-        figure.suptitle(f"{cpu}, {results[0].isa} kernels")
+        adapter = f"{results[0].adapter}\n" if results[0].adapter else ""
+        figure.suptitle(f"{adapter}{cpu}, {results[0].isa} kernels")
         if peers:
             names = ["nybble", *peers]
             patches = [Patch(color=f"C{index}") for index in range(len(names))]
             figure.legend(patches, names, loc="outside lower center", ncols=3, frameon=False)
         figure.savefig(image, format=path.suffix[1:].lower(), dpi=120)
     return image.getvalue()
+
+
+def _label(result: Result) -> str:
+    return "\n".join([result.model, result.describe_work(), *wrap(result.placement or "", 60)])
 
 
 def _names(speed: Speed) -> list[str]:
@@ -67,7 +74,8 @@ def _names(speed: Speed) -> list[str]:
 
 
 def _draw_bars(panel: Axes, place: int, speed: Speed, peers: list[str]) -> None:
-    bars = [(0, speed.tokens_per_second, f"{speed.share_of_limit:.0%} of the limit")]
+    share = speed.share_of_limit
+    bars = [(0, speed.tokens_per_second, "GPU" if share is None else f"{share:.0%} of the limit")]
     for name, other in zip(_names(speed), speed.against, strict=True):
         note = f"nybble is {other.ratio.median:.2f}x"
         bars.append((1 + peers.index(name), other.tokens_per_second, note))

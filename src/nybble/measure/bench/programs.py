@@ -15,12 +15,13 @@ from pathlib import Path
 
 from nybble.errors import NybbleError, OptionError
 from nybble.measure.bench.case import Phase, Workload
+from nybble.reporting import say_once
 
 Arguments = tuple[str, ...]
 
 _HELP_TIMEOUT_S = 60
 _WARM_UP_TOKENS = 2
-_GPU_FLAGS = frozenset(("-ngl", "--gpu-layers", "--n-gpu-layers"))
+GPU_FLAGS = frozenset(("-ngl", "--gpu-layers", "--n-gpu-layers"))
 _CONTEXT_STEP = 256  # llama.cpp gives each sequence a multiple of this
 
 
@@ -34,6 +35,7 @@ class Job:
     threads: int
     workload: Workload
     is_brief: bool  # a whole warm-up costs little, and its absence could show
+    is_on_gpu: bool = False  # nybble's run
 
 
 class Program(ABC):
@@ -62,12 +64,14 @@ class Program(ABC):
     def rates(self, job: Job, settings: Arguments, phases: Collection[Phase]) -> dict[Phase, float]:
         """Tokens a second, from one process. Raises PeerError."""
         arguments = ["-m", job.path, "-t", job.threads, *self._arguments(job, phases), *settings]
-        if self._offers("-ngl") and not _GPU_FLAGS.intersection(settings):
+        if self._offers("-ngl") and not GPU_FLAGS.intersection(settings):
             arguments += ["-ngl", 0]  # a build with a GPU back end uses it unless told not to
         for _ in range(self._attempts):
             done = self._execute(arguments)
             if done.returncode:
                 raise self._failure(f"ended with status {done.returncode}", done)
+            if job.is_on_gpu and re.search(r'"gpu_info":\s*""', done.stdout):
+                say_once(f"{self.path} found no GPU, so its figures are the CPU's despite -ngl.")
             with suppress(ValueError, LookupError, TypeError):
                 rates = {phase: max(self._read(done, job.workload, phase)) for phase in phases}
                 if all(isfinite(rate) and rate > 0 for rate in rates.values()):

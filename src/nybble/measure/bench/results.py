@@ -40,8 +40,9 @@ class Speed:
     start: int  # the position of the first token timed
     latency_seconds: Spread  # to the first token, or between two later ones
     tokens_per_second: Spread  # summed over the batch
-    limit: str  # the field of Limits that bounds it
-    share_of_limit: float  # as if each step made one token and skipped no weight
+    limit: str | None  # the field of Limits that bounds it; None on a GPU
+    share_of_limit: float | None  # as if each step made one token and skipped no weight
+    read_bytes_per_second: float | None  # of weights and KV in decoding, counted likewise
     skipped_share: float  # by a token, of the weights in the matrices that can skip
     drafted_tokens: int  # over all rounds
     accepted_tokens: int
@@ -63,9 +64,11 @@ class Result:
     kv: str
     speculate: str | None
     sparsity: float | None
+    adapter: str | None
+    placement: str | None
     load_seconds: float
     peak_memory_bytes: int
-    limits: Limits
+    limits: Limits | None  # the CPU's, which say nothing of a GPU
     prefill: Speed | None
     decode: Speed | None
 
@@ -86,7 +89,7 @@ def summarize(
     *,
     work: Workload,
     costs: Costs,
-    limits: Limits,
+    limits: Limits | None,
     contests: Sequence[Contest],
     profile: bool,
 ) -> Speed:
@@ -94,15 +97,18 @@ def summarize(
     rates = Spread.of(n_tokens / timing.seconds for timing in timings)
     n_waits = 1 if phase == "prefill" else work.n_steps
     demands = _demands(phase, work, costs)
-    shares = {name: rates.median * need / getattr(limits, name) for name, need in demands.items()}
-    limit = max(shares, key=lambda name: shares[name])
+    needs = {name: rates.median * need for name, need in demands.items()}
+    limit = share = None
+    if limits is not None:
+        share, limit = max((need / getattr(limits, name), name) for name, need in needs.items())
     n_skippable = sum(timing.n_skippable_weights for timing in timings)
     return Speed(
         start=work.depth if phase == "prefill" else work.decode_start,
         latency_seconds=Spread.of(timing.seconds / n_waits for timing in timings),
         tokens_per_second=rates,
         limit=limit,
-        share_of_limit=shares[limit],
+        share_of_limit=share,
+        read_bytes_per_second=needs.get("bandwidth"),
         skipped_share=sum(timing.n_skipped_weights for timing in timings) / max(n_skippable, 1),
         drafted_tokens=sum(timing.n_drafted for timing in timings),
         accepted_tokens=sum(timing.n_accepted for timing in timings),
@@ -126,7 +132,7 @@ def _demands(phase: Phase, work: Workload, costs: Costs) -> dict[str, float]:
 def _profile(timings: Sequence[Timing], n_tokens: int) -> dict[str, float]:
     """Means, which unlike medians add up to the whole. The largest comes first."""
     parts = {
-        name: fmean(timing.operation_seconds[name] for timing in timings)
+        name: fmean(timing.operation_seconds.get(name, 0.0) for timing in timings)
         for name in timings[0].operation_seconds
     }
     parts["sampling and Python"] = fmean(t.seconds for t in timings) - sum(parts.values())

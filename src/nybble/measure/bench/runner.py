@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
+from nybble.backends.cpu import CpuBackend
 from nybble.checkpoints import open_checkpoint
 from nybble.errors import OptionError, ResourceError
 from nybble.loading import (
     DEFAULT_SAVED_BYTES,
+    GpuUse,
     form_draft_intent,
     form_intent,
     open_draft,
@@ -51,14 +53,26 @@ def check_case(case: Case, subject: Subject, peers: Sequence[Peer]) -> None:
     options = options_of_llm(**case.load_options)
     with open_checkpoint(case.model) as checkpoint:
         intent = form_intent(checkpoint, options)
-        token_bytes = intent.costs.kv_bytes
+        intents = [intent]
         if options.draft_model is not None:
             with open_draft(options.draft_model) as draft:
                 drafting = form_draft_intent(draft, options, intent, read_tokenizer(checkpoint))
-            token_bytes += drafting.costs.kv_bytes
-    context = intent.context
+            intents.append(drafting)
+        token_bytes = sum(each.costs.kv_bytes for each in intents)
+        context, cache_bytes = intent.context, options.cache_budget
+        if options.gpu:
+            from nybble.backends.gpu.adapters import choose_adapter
+            from nybble.loading.gpu import Fitter
+
+            fit = Fitter(checkpoint, intents, options, choose_adapter()).fit()
+            context, cache_bytes = fit.context, fit.n_pages * CpuBackend.page_tokens * token_bytes
+            if fit.placement.hot_neurons and not all(peer.has_own_layers for peer in peers):
+                raise OptionError(
+                    "llama-bench cannot split a layer's neurons as this budget does. "
+                    "Choose its layers with --peer-args '-ngl N'."
+                )
     if work.batch > 1 and work.follows_prompt and work.n_steps:
-        _check_room(work, token_bytes, options.cache_budget)
+        _check_room(work, token_bytes, cache_bytes)
     if work.context > context:
         raise OptionError(
             f"{work.n_in}-{work.n_out} tokens at depth {work.depth} need a context of "
@@ -99,6 +113,11 @@ def _check_room(work: Workload, token_bytes: int, budget: int | None) -> None:
         )
 
 
+def _peer_layers(gpu: GpuUse | None) -> int:
+    """llama.cpp counts the head as one more layer."""
+    return gpu.facts["gpu_layers"] + gpu.facts["head_on_gpu"] if gpu else 0
+
+
 def run_case(
     case: Case,
     subject: Subject,
@@ -109,21 +128,22 @@ def run_case(
 ) -> Result:
     """`tell` gets a line of progress after each run."""
     work = case.workload
-    contests = [Contest(peer, work) for peer in peers]
     trials = []
     with start_worker(case) as worker:
         settings = worker.settings
-        before = measure_limits(settings.threads)
+        gpu = settings.gpu
+        contests = [Contest(peer, work, _peer_layers(gpu)) for peer in peers]
+        limits = None if gpu else measure_limits(settings.threads)
         for index in range(case.rounds):
             trials.append(trial := worker.run_trial())
             rates: dict[Phase, float] = {p: work.n_tokens[p] / trial[p].seconds for p in trial}
             tell(f"round {index + 1} of {case.rounds}: {show_rates(rates)}")
             is_brief = "prefill" in trial and trials[0]["prefill"].seconds < _BRIEF_PREFILL_S
-            job = Job(subject.path.absolute(), settings.threads, work, is_brief)
+            job = Job(subject.path.absolute(), settings.threads, work, is_brief, gpu is not None)
             for contest in contests:
                 contest.run_round(job, lambda line: tell(f"  {line}"))
-    # A disturbed measurement would flatter the shares, so the better of two counts.
-    limits = Limits(*map(max, astuple(before), astuple(measure_limits(settings.threads))))
+    if limits:  # a disturbed measurement would flatter the shares, so the better of two counts
+        limits = Limits(*map(max, astuple(limits), astuple(measure_limits(settings.threads))))
     speeds = {
         phase: summarize(
             phase,
@@ -149,6 +169,8 @@ def run_case(
         kv=settings.kv,
         speculate=settings.speculate,
         sparsity=settings.sparsity,
+        adapter=gpu.adapter if gpu else None,
+        placement=gpu.placement if gpu else None,
         load_seconds=worker.load_seconds,
         peak_memory_bytes=worker.peak_memory,
         limits=limits,

@@ -90,7 +90,9 @@ class Trials:
         seconds = perf_counter() - started
         for reply in replies:
             self._check(reply, n_new, n_cached)
-        spent = {name: total - before[name] for name, total in llm._operation_seconds().items()}
+        spent = {
+            name: total - before.get(name, 0.0) for name, total in llm._operation_seconds().items()
+        }
         n_skipped, n_skippable = llm._weight_counts()
         return replies, Timing(
             seconds,

@@ -15,6 +15,7 @@ from nybble.checkpoints import Checkpoint, open_checkpoint
 from nybble.errors import OptionError
 from nybble.loading import Intent, LoadOptions, check_budget, form_intent, read_tokenizer
 from nybble.measure.doctor import activity, storage
+from nybble.measure.doctor.gpus import survey_gpus
 from nybble.measure.doctor.host import Finding, Host, this_host
 from nybble.measure.doctor.model import check_arithmetic, check_fit
 from nybble.measure.doctor.software import check_software, tuning_variables
@@ -39,6 +40,11 @@ def examine(model: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
         raise OptionError(
             "The doctor predicts only plain decoding. Leave out --speculate and --sparsity, "
             "and time them with `nybble run`."
+        )
+    if options.gpu:
+        raise OptionError(
+            "The doctor predicts only the CPU's speed. Leave out the GPU's flags, and give them "
+            "to `nybble inspect` for the placement or to `nybble bench` for the speed."
         )
     host = this_host()
     if model is None:
@@ -92,6 +98,7 @@ def _examine(
         "bandwidth_bytes_per_second": limits.bandwidth,
         "integer_operations_per_second": limits.integer_peak,
         "variables": tuning_variables(host),
+        "gpu": survey_gpus(),  # last, so that no driver disturbs the measurements
         "model": facts,
         "findings": [asdict(finding) for finding in findings],
     }

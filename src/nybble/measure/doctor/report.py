@@ -34,11 +34,21 @@ def _rows(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "memory", f"{free} free for this process, of {total}"
     yield "bandwidth", f"{format_bytes(int(report['bandwidth_bytes_per_second']))}/s"
     yield "integers", f"{report['integer_operations_per_second'] / 1e9:,.0f} GOPS"
+    yield from _gpu_rows(report["gpu"])
     if variables := report["variables"]:
         yield "variables", " ".join(f"{name}={value}" for name, value in variables.items())
         yield "", "If nybble is faster from another shell or script, try again without them."
     if report["model"]:
         yield from _model_rows(report)
+
+
+def _gpu_rows(gpu: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    lines = []
+    for index, adapter in enumerate(gpu["adapters"]):
+        memory = f", {format_bytes(adapter['memory_bytes'])}" if adapter["memory_bytes"] else ""
+        lines.append(f"{index}: {adapter['name']} ({adapter['kind']}, {adapter['api']}{memory})")
+    lines += (gpu["problem"] or f"--device gpu uses {gpu['chosen']}.").splitlines()
+    return (("" if index else "GPUs", line) for index, line in enumerate(lines))
 
 
 def _model_rows(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -68,7 +68,7 @@ class _Side:
             intent, self.tokenizer = form_intent(checkpoint, options), read_tokenizer(checkpoint)
             self.name, self.n_vocab = checkpoint.name, intent.spec.n_vocab
             is_float = intent.quant == "none" and not checkpoint.is_quantized
-        self.facts = {
+        self.facts: dict[str, Any] = {
             "name": self.name,
             "quant": intent.quant,
             "activations": "float" if is_float else options.activations,
@@ -82,7 +82,9 @@ class _Side:
         self._model, self._options = model, {"cache_budget": budget, "context": window, **given}
 
     def load(self) -> LLM:
-        return LLM(self._model, **self._options)
+        llm = LLM(self._model, **self._options)
+        self.facts["gpu"] = (gpu := llm._settings.gpu) and asdict(gpu)
+        return llm
 
 
 def _check_vocabularies(tested: _Side, exact: _Side) -> None:

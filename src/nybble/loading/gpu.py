@@ -1,0 +1,195 @@
+"""Fitting a model and its KV pool to a GPU, and starting it there. Imported only for a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from nybble._core import PAGE_TOKENS
+from nybble.backends.base import Backend
+from nybble.backends.gpu.adapters import Adapter
+from nybble.backends.gpu.scene import BASELINE, OutOfGpuMemory
+from nybble.backends.split import Placement, place, start_backend
+from nybble.checkpoints import Checkpoint
+from nybble.errors import OptionError, ResourceError
+from nybble.loading.devices import ALL_LAYERS
+from nybble.loading.intent import Intent
+from nybble.loading.memory import check_budget
+from nybble.loading.options import LoadOptions
+from nybble.machine import available_memory, format_bytes
+from nybble.models.firing import firing_counts
+from nybble.reporting import say_once
+
+CAPPED_CONTEXT = 4096
+_SHARE_OF_OWN_MEMORY = 0.8  # the rest is for the driver and the desktop
+_SHARE_OF_FREE_RAM = 0.5
+_BACK_OFF = 0.75
+_USE_RAM = ("integrated", "software")
+
+
+@dataclass(frozen=True)
+class Fit:
+    placement: Placement
+    context: int
+    n_pages: int
+    budget: int | None  # as given, or from the rule
+
+
+class Fitter:
+    """Reads no weights. `intents` are the model's and then the draft model's, if there is one.
+
+    Without an adapter, it plans for the least that any adapter offers.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        intents: Sequence[Intent],
+        options: LoadOptions,
+        adapter: Adapter | None,
+    ) -> None:
+        assert options.gpu is not None
+        self._name, self._intents, self._intent = checkpoint.name, intents, intents[0]
+        self._options, self._share, self._adapter = options, options.gpu, adapter
+        self._firing = firing_counts(checkpoint, self._intent.spec)
+        self._page_bytes = PAGE_TOKENS * sum(intent.costs.kv_bytes for intent in intents)
+        check_budget(options.cache_budget, PAGE_TOKENS, self._page_bytes)
+
+    def fit(self) -> Fit:
+        """What loading tries first."""
+        if self._share.budget is not None:
+            return self._fit_within(self._share.budget)
+        room = safe_budget(self._adapter)
+        try:
+            return self._fit_within(room)
+        except OptionError as error:
+            if self._share.is_asked or room is None:
+                raise
+            raise OptionError(
+                f"With no vram_budget, nybble takes {format_bytes(room)} on {self._adapter}. "
+                f"{error}"
+            ) from None
+
+    def start(self) -> tuple[Backend, Fit]:
+        """Backs off when an allocation fails, unless the user chose the share."""
+        fit = self.fit()
+        self._warn_if_too_large(fit)
+        while True:
+            try:
+                backend = self._start(fit)
+            except OutOfGpuMemory:
+                pass  # its traceback holds the attempt's memory until this block ends
+            else:
+                self._announce(fit)
+                return backend, fit
+            fit = self._back_off(fit)
+
+    def _fit_within(self, room: int | None) -> Fit:
+        """Weights come first: the context grows past the cap only into room that they leave."""
+        trained = self._intent.context
+        if self._options.context is not None or self._options.cache_budget is not None:
+            return self._place(trained, room)
+        fit = self._place(min(trained, CAPPED_CONTEXT), room)
+        if room is None or not (fit.placement.is_whole or self._share.n_layers):
+            return fit
+        # With a count of layers and no budget, `place` tells the size and cannot refuse.
+        n_layers = self._share.n_layers or ALL_LAYERS
+        while fit.context < trained:
+            longer = self._place(min(2 * fit.context, trained), None, n_layers)
+            if longer.placement.footprint.total > room:
+                break
+            fit = replace(longer, budget=fit.budget)
+        return fit
+
+    def _place(self, context: int, room: int | None, n_layers: int | None = None) -> Fit:
+        intent, options = self._intent, self._options
+        n_pages = -(-context // PAGE_TOKENS)
+        if options.cache_budget is not None:
+            n_pages = options.cache_budget // self._page_bytes
+        n_layers = n_layers or self._share.n_layers
+        budget = room if n_layers is None else None
+        placement = place(
+            intent.plan,
+            intent.storages,
+            quant=intent.quant,
+            kv=options.kv,
+            activations=options.activations,
+            n_pages=n_pages,
+            capabilities=self._adapter.capabilities if self._adapter else BASELINE,
+            budget=budget,
+            n_layers=n_layers,
+            firing=self._firing,
+        )
+        return Fit(placement, context, n_pages, budget)
+
+    def _start(self, fit: Fit) -> Backend:
+        assert self._adapter is not None
+        return start_backend(
+            fit.placement,
+            self._adapter,
+            quant=self._intent.quant,
+            kv=self._options.kv,
+            activations=self._options.activations,
+            threads=self._intent.threads.count,
+            cpus=self._intent.threads.cpus,
+        )
+
+    def _back_off(self, failed: Fit) -> Fit:
+        n_bytes = failed.placement.footprint.total
+        problem = f"{self._adapter} could not allocate {format_bytes(n_bytes)} for {self._name}"
+        if self._share.is_asked:
+            raise OutOfGpuMemory(
+                f"{problem}. Lower vram_budget or the layers, close other programs that use the "
+                'GPU, or give only device="gpu" to let nybble find what fits.'
+            )
+        try:
+            fit = self._fit_within(int(_BACK_OFF * n_bytes))
+        except OptionError:
+            raise ResourceError(
+                f"{problem}, and much less would not hold a layer. Close other programs that use "
+                'the GPU, lower the context, or use device="cpu".'
+            ) from None
+        say_once(
+            f"{problem}, so nybble is trying {format_bytes(fit.placement.footprint.total)}. "
+            "Set vram_budget to skip the search."
+        )
+        return fit
+
+    def _warn_if_too_large(self, fit: Fit) -> None:
+        """Of the machine's RAM, which some adapters share."""
+        assert self._adapter is not None
+        placement, drafts = fit.placement, self._intents[1:]
+        pool = fit.n_pages * self._page_bytes
+        needed = placement.cpu_weight_bytes + sum(draft.weight_bytes for draft in drafts)
+        needed += max(pool - placement.footprint.kv, 0)
+        if self._adapter.kind in _USE_RAM:
+            needed += placement.footprint.total
+        if needed > (free := available_memory()):
+            say_once(
+                f"as placed, {self._name} needs {format_bytes(needed)} of RAM, but "
+                f"{format_bytes(free)} is free. Lower the context, or use fewer bits."
+            )
+
+    def _announce(self, fit: Fit) -> None:
+        assert self._adapter is not None
+        line = f"{self._name} on {self._adapter}: {fit.placement.describe()}."
+        if self._adapter.kind == "software":
+            line += ' A software adapter is far slower than device="cpu".'
+        say_once(line)
+        if fit.context < self._intent.context:
+            say_once(
+                f"the context is {fit.context:,} tokens, not {self._intent.context:,}, to leave "
+                "the GPU's memory to the weights. Set context for more."
+            )
+
+
+def safe_budget(adapter: Adapter | None) -> int | None:
+    """For when none is given. wgpu does not tell how much memory is free."""
+    if adapter is None:
+        return None
+    limits = []
+    if adapter.memory_bytes is not None:
+        limits.append(int(_SHARE_OF_OWN_MEMORY * adapter.memory_bytes))
+    if adapter.kind in _USE_RAM:
+        limits.append(int(_SHARE_OF_FREE_RAM * available_memory()))
+    return min(limits, default=None)
