@@ -83,7 +83,7 @@ def python(code, *arguments):
         timeout=120,
         env=os.environ | {"PYTHONPATH": paths},
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
     return done.stdout.splitlines()
 
 
@@ -136,16 +136,36 @@ def test_a_lost_device_is_an_error_and_loading_again_works(adapter, tmp_path):
         MISHAPS
         + """
 from wgpu.backends.wgpu_native._api import libf
-libf.wgpuDeviceDestroy(gpu._device._device._internal)
-attempt(step, gpu)
-attempt(gpu.copy_page, 0, 0)
-gpu.close()
-step(load())
+
+def lose():
+    libf.wgpuDeviceDestroy(gpu._device._device._internal)
+
+def before_a_step():
+    lose()
+    step(gpu)
+
+def before_submitting():
+    gpu.begin([([1], 0, [0], 1)], np.zeros((1, 260), "f4"))
+    lose()
+    gpu.submit(0, len(gpu._program.dispatches), {}, ()).wait()
+
+def while_running():
+    gpu.begin([([1], 0, [0], 1)], np.zeros((1, 260), "f4"))
+    pending = gpu.submit(0, len(gpu._program.dispatches), {}, ())
+    lose()
+    pending.wait()
+
+for mishap in before_a_step, while_running, before_submitting:
+    attempt(mishap)
+    attempt(gpu.copy_page, 0, 0)
+    gpu.close()
+    gpu = load()
+    step(gpu)
 """,
         tiny_llama(tmp_path),
     )
-    assert said[::3] == ["True", "True"]
-    assert all("was lost" in line and "Load the model again" in line for line in said[1:3])
+    assert said[::3] == ["True"] * 4
+    assert all("was lost" in line and "Load the model" in line for line in said[1::3] + said[2::3])
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -23,7 +23,8 @@ from nybble.reporting import showing_progress
 TOKENS = np.random.default_rng(0).integers(0, 256, 256).tolist()
 # Sums in another order differ by about 1e-6, which now and then rounds an element of K or V to its
 # neighbour. A layer of these models passes on about the size that it is given, so even if every
-# element did, the logits would move by about one such step, relative to the largest.
+# element did, each layer would move the logits by about one such step, relative to the largest.
+# The layers' errors are independent, so they add as squares.
 KV_STEP = {"float16": 2.0**-10, "int8": 1 / 127}
 
 
@@ -64,8 +65,8 @@ def in_chunks(backend, cuts):
     return np.concatenate(logits)
 
 
-def assert_close(got, expected, kv="float16"):
-    assert np.abs(got - expected).max() <= KV_STEP[kv] * np.abs(expected).max()
+def assert_close(got, expected, kv="float16", n_layers=2):
+    assert np.abs(got - expected).max() <= KV_STEP[kv] * n_layers**0.5 * np.abs(expected).max()
 
 
 @pytest.mark.parametrize("family", [*CONFIGS, "gpt2"])
@@ -74,10 +75,15 @@ def test_every_family_matches_the_cpu(load, tmp_path, family):
         tiny_gpt2(tmp_path)
     else:
         save(build_reference(CONFIGS[family]), tmp_path, CONFIGS[family])
+    on_cpu = {}
     for kv in KV_STEP:
         gpu, cpu = load(tmp_path, kv=kv)
         cuts = [N_POSITIONS - 1, N_POSITIONS]
-        assert_close(in_chunks(gpu, cuts), in_chunks(cpu, cuts), kv)
+        got, expected = in_chunks(gpu, cuts), in_chunks(cpu, cuts)
+        assert_close(got, expected, kv, n_layers=len(gpu._program.banks))
+        on_cpu[kv] = expected
+    # Most int8 codes are the CPU's own: other codes would be 1.4 times as far as float16 is.
+    assert np.linalg.norm(got - expected) < np.linalg.norm(on_cpu["float16"] - expected)
 
 
 def test_quantizing_on_load_gives_the_cpus_codes(load, tmp_path):

@@ -55,6 +55,11 @@ def test_wheel_holds_the_typed_package_and_one_core(dist):
     with zipfile.ZipFile(next(dist.glob("*.whl"))) as wheel:
         names = wheel.namelist()
     assert {"nybble/py.typed", "nybble/_core.pyi", "nybble/server/page/index.html"} <= set(names)
+    shaders = {
+        f"nybble/{path.relative_to(CHECKOUT / 'src/nybble').as_posix()}"
+        for path in CHECKOUT.glob("src/**/*.wgsl")
+    }
+    assert shaders <= set(names)
     assert len([name for name in names if name.endswith((".so", ".pyd"))]) == 1
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)
     assert all(name.startswith(("nybble/", "nybble-")) for name in names)

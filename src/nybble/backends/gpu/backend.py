@@ -20,10 +20,9 @@ from nybble.backends.gpu.device import Commands, Copy, Device, never
 from nybble.backends.gpu.scene import MAX_ROWS, Dispatch, row_stride
 from nybble.backends.gpu.steps import cut_by_logits
 from nybble.backends.gpu.uploading import upload
-from nybble.checkpoints.tensor import Tensor
 from nybble.errors import ClosedError, ResourceError, UnsupportedError
 from nybble.machine import format_bytes
-from nybble.models.plan import Buffer, KeepWanted, Plan, Vector
+from nybble.models.plan import Buffer, KeepWanted, Plan
 
 Rows = NDArray[np.float32]
 
@@ -73,8 +72,7 @@ class Pending:
 class GpuBackend:
     """Implements Backend. The Plan may be any subset of a model's operations, in order.
 
-    `exported` are the buffers that `submit` may be asked for. `energies` guide quantizing on load;
-    a subset of a model needs the whole model's to get the same codes.
+    `exported` are the buffers that `submit` may be asked for.
     """
 
     page_tokens = _core.PAGE_TOKENS
@@ -93,7 +91,6 @@ class GpuBackend:
         n_pages: int,
         threads: int,
         exported: Collection[Buffer] = (),
-        energies: Mapping[Tensor, Vector] | None = None,
     ) -> None:
         program = compile_plan(
             plan,
@@ -120,8 +117,7 @@ class GpuBackend:
         device = Device(adapter, staging_bytes=program.staging_bytes, readback=program.readback)
         try:
             device.allocate(program.areas)
-            guesses = guess_energies(plan) if energies is None else energies
-            upload(device, program.areas, storages, guesses, threads)
+            upload(device, program.areas, storages, guess_energies(plan), threads)
         except BaseException:
             device.close()
             raise

@@ -33,7 +33,7 @@ class _Connection:
 
 
 class _LossListener(logging.Handler):
-    """wgpu tells of a lost device only in its log, and without saying which."""
+    """wgpu may tell of a lost device only in its log, and without saying which."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if "device was lost" in record.getMessage():
@@ -153,6 +153,9 @@ class Device:
 
     def submit(self, commands: Commands) -> None:
         with self._guarded():
+            # Submitting to a lost device aborts the process, whereas this only raises.
+            self._device.create_bind_group_layout(entries=[])
+            self._check()
             self._device.queue.submit([commands])
 
     def start_read(self, n_bytes: int) -> None:
@@ -255,6 +258,7 @@ class Device:
         try:
             yield
         except (wgpu.GPUError, MemoryError) as error:
+            self._connection.is_lost |= "device is lost" in str(error)
             self._check()
             name = self._adapter.name
             is_memory = isinstance(error, wgpu.GPUOutOfMemoryError | MemoryError)
