@@ -12,7 +12,9 @@ from nybble import NybbleError, _core
 from nybble._core import Layout
 from nybble.backends.cpu.layouts import Storage, choose_storage
 from nybble.backends.gpu import backend
+from nybble.backends.gpu.compiling import compile_plan
 from nybble.backends.gpu.products.traits import strip_bytes
+from nybble.backends.gpu.scene import BASELINE
 from nybble.checkpoints.tensor import BLOCKS, FLOAT_ENCODINGS
 from nybble.models.plan import Buffer, Embed, Expert, Experts, Gating, Linear, Plan, Projection
 
@@ -337,3 +339,15 @@ def test_experts_are_chosen_weighted_and_summed(
         result = run(inputs)[0]
         assert_within(result, expected, bound)
         np.testing.assert_array_equal(run(inputs)[0], result)
+
+
+def test_more_experts_take_no_more_dispatches(rng):
+    def count(n_experts):
+        drawn = [encoded_matrix(rng, "Q4_0", 32, 32)[0] for _ in range(3 * n_experts)]
+        experts = tuple(map(Expert, drawn[::3], drawn[1::3], drawn[2::3]))
+        buffers = Buffer("source", 32), Buffer("scores", n_experts), Buffer("out", 32)
+        plan = Plan((Experts(*buffers, experts, 2, True, "silu"),), Buffer("logits", 1))
+        settings = {"kv": "float16", "activations": "float", "n_pages": 0, "capabilities": BASELINE}
+        return len(compile_plan(plan, choose_storage(plan, "none"), **settings).dispatches[0])
+
+    assert count(64) == count(2)

@@ -132,3 +132,4 @@ def test_real_shapes_spend_their_budget_on_weights(tmp_path, shape, budget):
     assert len(set(relu.hot_neurons)) > 8
     assert all(n % 256 == 0 for n in relu.hot_neurons)
     assert 0.99 * budget < relu.footprint.total <= budget
+    assert relu.footprint.scratch < 0.05 * budget

@@ -106,7 +106,7 @@ def compile_plan(
         dispatches.append(_compile_operation(scene, cache, op))
 
     returned = {*exported, *([] if logits_writer is None else [plan.logits])}
-    outputs = [scene.buffer(buffer) for buffer in returned]
+    outputs = list(dict.fromkeys(scene.buffer(buffer) for buffer in returned))
     readback = Area(_LEAST_READBACK_BYTES + sum(area.n_bytes for area in outputs), "scratch")
     bound = [area for each in dispatches for dispatch in each for area in dispatch.bindings]
     wholes = (area.whole if isinstance(area, View) else area for area in bound)

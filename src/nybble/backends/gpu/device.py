@@ -112,8 +112,8 @@ class Device:
                 )
             self.allocated_bytes += area.n_bytes
 
-    def write(self, area: Area, values: NDArray[np.generic]) -> None:
-        """To the area's start, after all that has been submitted."""
+    def write(self, area: Area, values: NDArray[np.generic], offset: int = 0) -> None:
+        """After all that has been submitted."""
         data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
         if len(data) % 4:
             data = np.pad(data, (0, -len(data) % 4))
@@ -122,7 +122,7 @@ class Device:
             if self._staged_bytes + len(piece) > self._staging_bytes:
                 self.drain()
             with self._guarded():
-                self._device.queue.write_buffer(self._buffers[area], start, piece)
+                self._device.queue.write_buffer(self._buffers[area], offset + start, piece)
             self._staged_bytes += len(piece)
 
     def encode(

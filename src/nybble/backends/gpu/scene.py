@@ -60,7 +60,8 @@ class Area:
 
     n_bytes: int
     kind: Literal["weights", "kv", "scratch"]
-    contents: NDArray[np.generic] | WeightBytes | None = None
+    # A tuple is whole matrices of one size, one after another.
+    contents: NDArray[np.generic] | WeightBytes | tuple[Tensor, ...] | None = None
     is_uniform: bool = False
 
 
@@ -108,7 +109,9 @@ class Scene:
     def buffer(self, buffer: Buffer) -> Area:
         """Float32, [rows][row_stride(width)]."""
         n_rows = self.max_logit_rows if buffer == self.logits else MAX_ROWS
-        return self.scratch(buffer, 4 * n_rows * row_stride(buffer.width))
+        # Layers' hot neurons differ in number. With no padding to keep zero, they can share.
+        key = buffer if buffer.width % 32 else ("unpadded", buffer.name)
+        return self.scratch(key, 4 * n_rows * row_stride(buffer.width))
 
     def scratch(self, key: Hashable, n_bytes: int) -> Area:
         """The same area for the same key, as large as the most that was asked."""

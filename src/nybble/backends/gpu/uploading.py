@@ -29,10 +29,14 @@ def upload(
     energies: Mapping[Tensor, Vector],
     threads: int,
 ) -> None:
-    parts: dict[Tensor, list[tuple[Area, int]]] = {}
+    parts: dict[Tensor, list[tuple[Area, int, int]]] = {}  # where to, and from which byte
     for area in areas:
         if isinstance(area.contents, WeightBytes):
-            parts.setdefault(area.contents.tensor, []).append((area, area.contents.start))
+            parts.setdefault(area.contents.tensor, []).append((area, 0, area.contents.start))
+        elif isinstance(area.contents, tuple):
+            for index, tensor in enumerate(area.contents):
+                offset = index * area.n_bytes // len(area.contents)
+                parts.setdefault(tensor, []).append((area, offset, 0))
         elif area.contents is not None:
             device.write(area, area.contents)
 
@@ -43,8 +47,8 @@ def upload(
     ):
         for tensor, targets in parts.items():
             strips = _pack({tensor: storages[tensor].in_strips}, energies, workers, threads)
-            for area, start in targets:
-                device.write(area, strips[start : start + area.n_bytes])
+            for area, offset, start in targets:
+                device.write(area, strips[start : start + area.n_bytes], offset)
             del strips
     device.drain()
 

@@ -55,3 +55,10 @@ def cut_matrix(scene: Scene, tensor: Tensor) -> list[Part]:
         rows = range(start * STRIP_ROWS, min(storage.n_out, stop * STRIP_ROWS))
         parts.append(Part(area, storage, rows))
     return parts
+
+
+def stack_matrices(scene: Scene, tensors: tuple[Tensor, ...]) -> Part:
+    """Whole matrices with the same storage. The Part describes the first."""
+    storage = scene.storages[tensors[0]].in_strips
+    area = scene.shared(tensors, partial(Area, len(tensors) * storage.n_bytes, "weights", tensors))
+    return Part(area, storage, range(storage.n_out))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import groupby
 
 from nybble.backends.gpu.products.binding import GRID_WGSL, THREADS, declare, grid
-from nybble.backends.gpu.products.inputs import Inputs
-from nybble.backends.gpu.products.jobs import MANY_ROWS, Routing, cut_jobs, dispatch_jobs
+from nybble.backends.gpu.products.inputs import Input, Inputs
+from nybble.backends.gpu.products.jobs import MANY_ROWS, Job, Routing, cut_jobs, dispatch_jobs
 from nybble.backends.gpu.products.kernels import LIST_WORDS
+from nybble.backends.gpu.products.matrices import stack_matrices
 from nybble.backends.gpu.products.traits import divide_up
 from nybble.backends.gpu.scene import MAX_ROWS, Area, Dispatch, Scene, Shader, row_stride
 from nybble.backends.gpu.wgsl import uniform
@@ -111,10 +113,9 @@ def experts(scene: Scene, op: Experts) -> list[Dispatch]:
         projections: Sequence[Projection], inputs: Inputs, out: Area, items_per_input: int
     ) -> list[Dispatch]:
         dispatches = []
-        for index, projection in enumerate(projections):
-            routing = Routing(routes, range(index, index + 1), n_chosen, items_per_input)
-            for job in cut_jobs(scene, projection, inputs, out):
-                dispatches += dispatch_jobs(scene, [job], routing=routing)
+        for indices, job in _stack_jobs(scene, projections, inputs, out):
+            routing = Routing(routes, indices, n_chosen, items_per_input)
+            dispatches += dispatch_jobs(scene, [job], routing=routing)
         return inputs.dispatches + dispatches
 
     ups = [Projection(e.up, hidden, activation=op.activation, gate=e.gate) for e in op.experts]
@@ -133,6 +134,31 @@ def experts(scene: Scene, op: Experts) -> list[Dispatch]:
             grid(scene, lambda n_rows: divide_up(n_rows * n_quads, THREADS)),
         ),
     ]
+
+
+def _stack_jobs(
+    scene: Scene, projections: Sequence[Projection], inputs: Inputs, out: Area
+) -> Iterator[tuple[range, Job]]:
+    """Neighbouring experts that are stored alike share a job, as far as a binding holds them."""
+    matrices = [tuple(filter(None, (each.weight, each.gate))) for each in projections]
+
+    def kind(index: int) -> list[tuple[object, Input]]:
+        storages = (scene.storages[tensor].in_strips for tensor in matrices[index])
+        return [(storage.shape, inputs.suit(storage)) for storage in storages]
+
+    for _, run in groupby(range(len(matrices)), kind):
+        alike = list(run)
+        largest = max(scene.storages[tensor].in_strips.n_bytes for tensor in matrices[alike[0]])
+        step = max(1, scene.capabilities.binding_bytes // largest)
+        for start in alike[::step]:
+            indices, first = range(start, min(start + step, alike[-1] + 1)), projections[start]
+            if len(indices) == 1:
+                yield from ((indices, job) for job in cut_jobs(scene, first, inputs, out))
+                continue
+            stacks = zip(*matrices[start : indices.stop], strict=True)
+            parts = [stack_matrices(scene, tensors) for tensors in stacks]
+            operands = tuple((part, inputs.suit(part.storage)) for part in parts)
+            yield indices, Job(first, parts[0].rows, operands, out)
 
 
 @cache
