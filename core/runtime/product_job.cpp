@@ -77,9 +77,8 @@ void ProductJob::run(std::span<const Product> products, bool float_input, Worksp
         restored.slice = strip / kSliceStrips;
         workspace.kernels.restore_slice(matrix, restored.slice, restored.memory.as());
       }
-      workspace.kernels.multiply(restored_slice(matrix, restored.memory.as()),
-                                 strip % kSliceStrips, input, first_token, n_tokens, sums,
-                                 scratch.kernel_scratch());
+      workspace.kernels.multiply(restored_slice(matrix, restored.memory.as()), strip % kSliceStrips,
+                                 input, first_token, n_tokens, sums, scratch.kernel_scratch());
     };
     if (projection.gate) multiply(*projection.gate, true, scratch.gate_sums);
     multiply(projection.weight, false, scratch.sums);

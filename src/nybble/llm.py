@@ -250,6 +250,15 @@ class LLM:
         check_finite(request.scores, request.n_prompt)
         return request.scores
 
+    def _last_logits(self, tokens: TokenIds, n: int = 1) -> NDArray[np.float32]:
+        """The last `n` rows of `logits(tokens)`, by way of the prefix cache."""
+        model = self._open()
+        request = model.tail_request(tokens, n)
+        blocking.score(model.engine, request)
+        assert request.tail is not None
+        check_finite(request.tail, request.n_prompt)
+        return request.tail
+
     def _operation_seconds(self) -> dict[str, float]:
         """The time that each kind of operation has taken in all steps so far."""
         return cast("CpuBackend", self._open().engine.backend).operation_seconds()

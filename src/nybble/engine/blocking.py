@@ -41,7 +41,7 @@ def complete(engine: Engine, replies: list[Reply]) -> list[Completion]:
 
 
 def score(engine: Engine, request: Request) -> None:
-    """Fill `request.scores`."""
+    """Fill `request.scores` or `request.tail`."""
     call = Call([request])
 
     def read_news() -> bool:

@@ -75,6 +75,11 @@ class Engine:
         if self.refusal is not None:
             raise ClosedError(self.refusal)
         if call is not None and call.failure is not None:
+            if call.raised is not None:
+                try:
+                    raise call.raised
+                finally:
+                    call.raised = None  # or it would form a cycle through its traceback
             raise call.failure[0](call.failure[1])
 
     @property

@@ -9,9 +9,10 @@ from math import ceil
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nybble.dialogue import Parser, prepare_turn
-from nybble.engine.checks import strings_in, token_ids
+from nybble.engine.checks import strings_in, token_ids, whole_number
 from nybble.engine.engine import Engine
 from nybble.engine.options import Options, read_options
 from nybble.engine.reply import Reply
@@ -89,15 +90,24 @@ class Model:
         """Positions from `n_dense` on are computed as a reply's would be."""
         ids = token_ids(tokens, self.engine.n_vocab)
         self._check_fit(len(ids), n_spare=0)
+        scores = self._logits_array(len(ids))
+        return Request(ids, Options(), context=self.context, scores=scores, n_dense=n_dense)
+
+    def tail_request(self, tokens: object, n_last: int) -> Request:
+        ids = token_ids(tokens, self.engine.n_vocab)
+        self._check_fit(len(ids), n_spare=0)
+        tail = self._logits_array(whole_number("The number of positions", n_last, 1, len(ids)))
+        return Request(ids, Options(), context=self.context, tail=tail)
+
+    def _logits_array(self, n_rows: int) -> NDArray[np.float32]:
         try:
-            scores = np.empty((len(ids), self.engine.n_vocab), np.float32)
+            return np.empty((n_rows, self.engine.n_vocab), np.float32)
         except MemoryError:
             raise ResourceError(
-                f"The logits of {len(ids):,} tokens take "
-                f"{format_bytes(4 * len(ids) * self.engine.n_vocab)}, which the machine refused. "
+                f"The logits of {n_rows:,} tokens take "
+                f"{format_bytes(4 * n_rows * self.engine.n_vocab)}, which the machine refused. "
                 "Pass fewer tokens."
             ) from None
-        return Request(ids, Options(), context=self.context, scores=scores, n_dense=n_dense)
 
     def _reply(
         self,

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field, fields
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, cast, runtime_checkable
 
 from nybble import _core
 from nybble.engine.checks import flag, number, refuse_unknown, show, whole_number
@@ -15,7 +15,13 @@ from nybble.engine.structure import STRUCTURE_OPTIONS, read_grammar
 from nybble.errors import OptionError
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
     from nybble.grammars import Grammar
+
+    # From the tokens so far and a copy of their logits to new logits, or to None to end the reply.
+    LogitsProcessor = Callable[[list[int], NDArray[np.float32]], NDArray[np.float32] | None]
 
 PENALTY_WINDOW = 64  # tokens of prompt and reply, as in llama.cpp
 _FILTERS = ("top_k", "top_p", "min_p")
@@ -46,12 +52,21 @@ class Options:
     cancel: Event | None = None
     speculate: bool | None = None  # None: if the model has a drafter
     grammar: Grammar | None = None
-    prompt_logprobs: int | None = None  # the private option _prompt_logprobs
+    # These four are private options, given with a leading underscore.
+    prompt_logprobs: int | None = None
+    process_logits: LogitsProcessor | None = None  # runs on whichever thread runs the step
+    end_tokens: frozenset[int] | None = None  # in place of the model's
+    penalty_window: int = PENALTY_WINDOW  # -1 is all the tokens
     turn: Mapping[str, Any] = field(default_factory=dict)  # the CHAT_OPTIONS given, unchecked
 
     @property
     def has_penalty(self) -> bool:
         return (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+    def penalized(self, tokens: list[int]) -> list[int]:
+        """Those of the tokens that the penalties count."""
+        window = self.penalty_window
+        return tokens if window < 0 else tokens[max(0, len(tokens) - window) :]
 
     def new_sampler(self) -> _core.Sampler:
         return _core.Sampler(
@@ -67,7 +82,8 @@ class Options:
         )
 
 
-_DERIVED = ("grammar", "prompt_logprobs", "turn")
+_PRIVATE = ("_prompt_logprobs", "_process_logits", "_end_tokens", "_penalty_window")
+_DERIVED = ("grammar", "turn", *(name[1:] for name in _PRIVATE))
 OPTION_NAMES = (
     *(each.name for each in fields(Options) if each.name not in _DERIVED),
     *STRUCTURE_OPTIONS,
@@ -84,7 +100,7 @@ def read_options(
     is_chat: bool = False,
 ) -> Options:
     """Raises OptionError. An option set to None is as if left out."""
-    public = (name for name in given if name != "_prompt_logprobs" and name not in CHAT_OPTIONS)
+    public = (name for name in given if name not in _PRIVATE and name not in CHAT_OPTIONS)
     refuse_unknown(public, OPTION_NAMES + CHAT_OPTIONS * is_chat, where)
     given = {name: value for name, value in given.items() if value is not None}
     turn = {name: given[name] for name in CHAT_OPTIONS if name in given}
@@ -122,6 +138,11 @@ def read_options(
         speculate=flag("speculate", given["speculate"]) if "speculate" in given else None,
         grammar=read_grammar(given),
         prompt_logprobs=optional("_prompt_logprobs", n_vocab),
+        process_logits=cast("LogitsProcessor | None", given.get("_process_logits")),
+        end_tokens=_end_tokens(given.get("_end_tokens")),
+        penalty_window=whole_number(
+            "The penalties' window", given.get("_penalty_window", PENALTY_WINDOW), -1, None
+        ),
         turn=turn,
     )
 
@@ -140,6 +161,12 @@ def _logit_bias(value: object, n_vocab: int) -> tuple[tuple[int, float], ...]:
     if len(biases) == n_vocab and max(biases.values()) == -math.inf:
         raise OptionError("logit_bias bans every token. Leave at least one.")
     return tuple(biases.items())
+
+
+def _end_tokens(value: Any) -> frozenset[int] | None:
+    if value is None:
+        return None
+    return frozenset(whole_number("An end token", token, 0, None) for token in value)
 
 
 def _stop_strings(value: object) -> tuple[str, ...]:

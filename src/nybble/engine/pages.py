@@ -2,7 +2,7 @@
 
 Pages with known contents form a tree: a page's parent holds the positions before it, and its key
 is the tokens it holds. A full page never changes and is shared. A partly filled one is a leaf,
-which is only ever copied.
+which is copied or taken out of the tree, but never shared.
 
 With sparsity, the same tokens give other K and V as a reply than as a prompt. So only a request's
 dense positions enter the tree, and only they are filled from it.
@@ -55,7 +55,8 @@ class PageCache:
         """Give a request pages for all its tokens, filled as far as the cache allows, or none."""
         tokens, size = request.tokens, self._page_tokens
         # The last token is always computed, for its logits.
-        n_reusable = self._count_dense(request, len(tokens) - 1) if request.scores is None else 0
+        n_before = len(tokens) - (1 if request.tail is None else len(request.tail))
+        n_reusable = self._count_dense(request, n_before) if request.scores is None else 0
         shared, source, n_copied = self._match(tokens, n_reusable)
         n_new = -(-len(tokens) // size) - len(shared)
         if self.n_in_use + n_new + sum(page in self._saved for page in shared) > self._max_pages:
@@ -66,6 +67,13 @@ class PageCache:
         request.pages = shared
         request.n_indexed = len(shared)
         request.n_computed = len(shared) * size
+        if n_copied and request.tail is not None and self._is_spare(source, n_copied):
+            # A caller that feeds a token at a time would otherwise copy a page for each.
+            self._forget(source)
+            self._n_users[source] = 1
+            request.pages.append(source)
+            request.n_computed += n_copied
+            n_new, n_copied = n_new - 1, 0
         if n_copied:
             self._refresh(source)
         for _ in range(n_new):
@@ -137,6 +145,10 @@ class PageCache:
     def _count_dense(self, request: Request, n_tokens: int) -> int:
         """How many of a request's first `n_tokens` have the K and V that a prompt would."""
         return min(n_tokens, request.n_dense) if self._backend.is_sparse else n_tokens
+
+    def _is_spare(self, page: int, n_tokens: int) -> bool:
+        """Whether it is an unused leaf that holds no more than `n_tokens`."""
+        return page in self._saved and len(self._places[page][1]) == n_tokens
 
     def _match(self, tokens: list[int], n_tokens: int) -> tuple[list[int], int, int]:
         """The full pages that start `tokens[:n_tokens]`, a further page, and its share of them."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +11,6 @@ from numpy.typing import NDArray
 from nybble import _core
 from nybble.backends.base import Backend, Chunk
 from nybble.engine.checks import check_finite
-from nybble.engine.options import PENALTY_WINDOW
 from nybble.engine.pages import PageCache
 from nybble.engine.requests import Call, Request
 from nybble.engine.results import FinishReason, TokenLogprob
@@ -18,6 +18,9 @@ from nybble.engine.reuse import ReuseWatch
 from nybble.engine.roster import MAX_RUNNING, Roster
 from nybble.errors import NybbleError, OptionError
 from nybble.reporting import say_once
+
+if TYPE_CHECKING:
+    from nybble.engine.options import LogitsProcessor
 
 MAX_UNREAD = 16  # tokens that a stream may run ahead of its reader
 
@@ -58,6 +61,14 @@ class Recorder:
                 else:
                     request.scores = None
                     self._continue(request, call, self._rows[row - 1], started)
+            elif request.tail is not None:
+                n_filled = end - (request.n_prompt - len(request.tail))
+                n_new = max(0, min(n_tokens, n_filled))
+                if n_new:
+                    request.tail[n_filled - n_new : n_filled] = self.logits[row : row + n_new]
+                row += n_new
+                if end == request.n_prompt:
+                    self._finish(request, call, "length")
             elif end == len(request.tokens):
                 self._continue(request, call, self._rows[row], started)
                 row += 1
@@ -107,8 +118,18 @@ class Recorder:
         self, request: Request, call: Call, logits: NDArray[np.float32], started: float
     ) -> None:
         """Add a token to the request or end it. A failure is its call's alone."""
+        processed: NDArray[np.float32] | None = logits
+        if request.options.process_logits is not None:
+            try:
+                processed = _process(request, request.options.process_logits, logits)
+            except Exception as error:
+                self._roster.retire(request)
+                call.raised = error
+                call.fail(OptionError, f"The logits processor failed: {error}")
+                return
         try:
-            self._add(request, call, _sample(request, logits), logits, started)
+            token = None if processed is None else _sample(request, processed)
+            self._add(request, call, token, logits, started)
         except NybbleError as error:
             self._roster.retire(request)
             call.fail(type(error), str(error))
@@ -166,6 +187,22 @@ class Recorder:
         call.ring()
 
 
+def _process(
+    request: Request, process: LogitsProcessor, logits: NDArray[np.float32]
+) -> NDArray[np.float32] | None:
+    check_finite(logits, len(request.tokens))
+    result = process(request.tokens.copy(), logits.copy())
+    if result is None:
+        return None
+    result = np.ascontiguousarray(result, np.float32)
+    if result.shape != logits.shape or not np.isfinite(result.max()):
+        raise OptionError(
+            f"A logits processor must return {len(logits)} numbers, with none NaN or +inf, and "
+            "not all -inf."
+        )
+    return result
+
+
 def _sample(request: Request, logits: NDArray[np.float32]) -> int | None:
     """The next token, or None if the request's grammar has ended."""
     tokens, allowed = request.tokens, logits
@@ -177,7 +214,7 @@ def _sample(request: Request, logits: NDArray[np.float32]) -> int | None:
     sampler = request.sampler
     if sampler is None:
         sampler = request.sampler = request.options.new_sampler()
-    recent = tokens[-PENALTY_WINDOW:] if request.has_penalty else ()
+    recent = request.options.penalized(tokens) if request.has_penalty else ()
     token = sampler.sample(allowed, recent, len(tokens))
     if token < 0:
         check_finite(logits, len(tokens))

@@ -37,7 +37,10 @@ class PromptLogprobs:
 
 
 class Request:
-    """One sequence: a prompt to continue, or with `scores`, tokens whose logits are all wanted."""
+    """One sequence: a prompt to continue, or tokens whose logits are wanted.
+
+    With `scores` all of them are, so the prefix cache has no part in it. With `tail` it has.
+    """
 
     def __init__(
         self,
@@ -49,15 +52,19 @@ class Request:
         scores: NDArray[np.float32] | None = None,  # [len(prompt), n_vocab], filled in place
         constraint: Constraint | None = None,
         n_dense: int | None = None,
+        tail: NDArray[np.float32] | None = None,  # like `scores`, for the last positions alone
     ) -> None:
         self.options = options
         self.n_prompt = len(prompt)
         self.n_dense = len(prompt) if n_dense is None else n_dense  # the first sparse position
         room = context if options.max_tokens is None else len(prompt) + options.max_tokens
         self.max_length = min(context, room)
+        if options.end_tokens is not None:
+            end_tokens = options.end_tokens
         self.end_tokens = frozenset() if options.ignore_eos else end_tokens
         self.has_penalty = options.has_penalty
         self.constraint = constraint
+        self.tail = tail
         self.scores: NDArray[np.float32] | PromptLogprobs | None = scores
         self.prompt_logprobs: list[TokenLogprob] | None = None
         if options.prompt_logprobs is not None:
@@ -110,6 +117,7 @@ class Call:
         self.n_prompt_done = 0  # summed over the requests
         # Not an exception: once raised, that would form a cycle through its traceback.
         self.failure: tuple[type[NybbleError], str] | None = None
+        self.raised: Exception | None = None  # by the caller's own logits processor
 
     @property
     def cancelled(self) -> bool:

@@ -194,13 +194,15 @@ class Scheduler:
         for index, (request, call) in enumerate(prompts):
             start = request.n_computed
             n_tokens = room // 2 if shortest and not index else room
+            first_wanted = len(request.tokens) - (1 if request.tail is None else len(request.tail))
             if request.scores is not None:
-                n_tokens = min(n_tokens, n_rows)
+                first_wanted = 0
+            n_unwanted = max(0, first_wanted - start)
+            n_tokens = min(n_tokens, n_unwanted + n_rows)
             tokens = request.tokens[start : start + n_tokens]
             if not tokens or not n_rows:
                 continue
-            is_last = start + len(tokens) == len(request.tokens)
-            n_logits = int(is_last) if request.scores is None else len(tokens)
+            n_logits = max(0, len(tokens) - n_unwanted)
             batch.append((request, call, len(tokens)))
             chunks.append((tokens, start, request.pages, n_logits))
             room -= len(tokens)
@@ -211,7 +213,8 @@ class Scheduler:
         limits = {}
         for request, call, _ in batch:
             length = len(request.tokens)
-            if request.n_computed + 1 < length or request.scores is not None:
+            is_scoring = request.scores is not None or request.tail is not None
+            if request.n_computed + 1 < length or is_scoring:
                 return {}
             limit = min(request.max_length, self._recorder.capacity) - length - 1
             if call.paced:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble.backends.base import Backend, Chunk
-from nybble.engine.options import PENALTY_WINDOW, Options
+from nybble.engine.options import Options
 from nybble.engine.pages import PageCache
 from nybble.engine.requests import Request
 from nybble.engine.roster import MAX_RUNNING
@@ -181,5 +181,5 @@ def _draw(request: Request, draft: list[int], logits: NDArray[np.float32]) -> in
             return -1
         logits = allowed
     assert request.sampler is not None
-    recent = (tokens[-PENALTY_WINDOW:] + draft)[-PENALTY_WINDOW:] if request.has_penalty else ()
+    recent = request.options.penalized(tokens + draft) if request.has_penalty else ()
     return request.sampler.sample(logits, recent, len(tokens) + len(draft))
