@@ -60,9 +60,7 @@ def run_bench(request: Request) -> None:
     results: list[Result] = []
 
     with ExitStack() as stack:
-        # Unwind as for Ctrl-C, so that no peer or temporary model is left behind.
-        handler = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-        stack.callback(signal.signal, signal.SIGTERM, handler)
+        unwind_on_termination(stack)
         cases = config.cases if config else list(_listed_cases(request, stack))
         with progress_bars():
             subjects = {model: find_subject(model) for model in {c.model: None for c in cases}}
@@ -97,6 +95,12 @@ def run_bench(request: Request) -> None:
         outputs.write_whole(request.plot, plot.draw(results, description["cpu"], request.plot))
     for path in filter(None, [*tables, request.plot]):
         _show_progress(f"wrote {path}")
+
+
+def unwind_on_termination(stack: ExitStack) -> None:
+    """As for Ctrl-C, so that no peer or temporary model is left behind."""
+    handler = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    stack.callback(signal.signal, signal.SIGTERM, handler)
 
 
 def _show_progress(line: str) -> None:

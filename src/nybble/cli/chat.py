@@ -10,7 +10,7 @@ from nybble.errors import ContextOverflowError, InputError
 _HELP = "Ctrl-C stops a reply, /clear starts over, Ctrl-D leaves. End a line with \\ to go on."
 
 
-def chat(conversation: Conversation) -> None:
+def chat(conversation: Conversation, *, single_turn: bool) -> None:
     """Answer messages until the input ends. A message that is refused does not end the chat."""
     terminal.note(_HELP, dim=True)
     for message in line_editor.messages():
@@ -24,6 +24,8 @@ def chat(conversation: Conversation) -> None:
             terminal.note("The conversation is forgotten.", dim=True)
         else:
             _answer(conversation, message)
+            if single_turn:
+                return
 
 
 def _answer(conversation: Conversation, message: str) -> None:

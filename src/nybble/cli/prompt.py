@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import select
 import sys
 
@@ -12,9 +13,11 @@ from nybble.cli import terminal
 from nybble.errors import InputError
 
 _PATIENCE_S = 2.0
+_ESCAPE = re.compile(rb"""\\([nrt'"\\]|x[0-9a-fA-F]{2})""")
+_CONTROLS = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 
 
-def gather_prompt(text: str | None, file: str | None, *, raw: bool) -> str | None:
+def gather_prompt(text: str | None, file: str | None, *, raw: bool, escape: bool) -> str | None:
     """The whole prompt, or None if there is none and a person is at the terminal."""
     from nybble.text import read_text_file
 
@@ -24,14 +27,31 @@ def gather_prompt(text: str | None, file: str | None, *, raw: bool) -> str | Non
         text = _trim(read_text_file(file), raw)
         if not text:
             raise InputError(f"{file} is empty. Write the prompt in it.")
+    if escape and text:
+        text = expand_escapes(text)
     piped = ""
     if file == "-" or not sys.stdin.isatty():
         piped = _trim(_read_standard_input(explain_wait=text is not None), raw)
+        if escape and file == "-":
+            piped = expand_escapes(piped)
     elif text is None:
         return None
     if not piped and not text:
         raise click.UsageError("There is no prompt. Give one with -p, -f or a pipe.")
     return "\n\n".join(part for part in (text, piped) if part)
+
+
+def expand_escapes(text: str) -> str:
+    """As in llama.cpp, a hexadecimal escape is one byte, and an unknown one stays as it is."""
+
+    def expand(match: re.Match[bytes]) -> bytes:
+        code = match[1]
+        return bytes([int(code[1:], 16)]) if len(code) > 1 else _CONTROLS.get(code, code)
+
+    try:
+        return _ESCAPE.sub(expand, text.encode()).decode()
+    except UnicodeError:
+        raise InputError("The text's \\x escapes are not UTF-8. Fix them, or drop -e.") from None
 
 
 def repair_text(text: str) -> str:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from nybble.cli import options, terminal
+from nybble.cli import llama_flags, options, reply_flags, terminal
 from nybble.cli.progress import progress_bars
 from nybble.cli.prompt import gather_prompt, repair_text
 from nybble.errors import OptionError
@@ -16,7 +17,8 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", required=False)
+@click.option("-m", "--model", "model_flag", metavar="MODEL", help="In place of MODEL.")
 @click.option(
     "-p", "--prompt", type=repair_text, metavar="TEXT", help="The prompt. A pipe is added to it."
 )
@@ -24,13 +26,37 @@ if TYPE_CHECKING:
 @click.option(
     "-sys", "--system-prompt", type=repair_text, metavar="TEXT", help="The system message."
 )
-@click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
+@click.option("-sysf", "--system-prompt-file", metavar="FILE", help="Read it from FILE.")
+@click.option("-e", "--escape/--no-escape", help="Expand \\n and the like in -p, -f and -r.")
+@click.option(
+    "--raw",
+    "-no-cnv",
+    "--no-conversation",
+    "raw",
+    is_flag=True,
+    help="Continue the prompt as it is, with no chat template.",
+)
+@click.option(
+    "-cnv",
+    "--conversation",
+    "-i",
+    "--interactive",
+    "converse",
+    is_flag=True,
+    help="At a terminal, chat after answering the prompt.",
+)
+@click.option("-st", "--single-turn", is_flag=True, help="Leave after one reply.")
 def run(
-    model: str,
+    model: str | None,
+    model_flag: str | None,
     prompt: str | None,
     file: str | None,
     system_prompt: str | None,
+    system_prompt_file: str | None,
+    escape: bool,
     raw: bool,
+    converse: bool,
+    single_turn: bool,
     **flags: Any,
 ) -> None:
     """Answer a prompt, or chat if there is none.
@@ -38,40 +64,56 @@ def run(
     MODEL is a Hugging Face name, a folder or a GGUF file. The reply goes to standard output, and
     timings to standard error. Sampling defaults come from the model.
     """
+    models = [name for name in (model, model_flag) if name is not None]
+    models += llama_flags.take_hub_model(flags)
+    if len(models) != 1:
+        raise click.UsageError("Name one model: as MODEL, with -m or with -hf.")
+    llama_flags.take_cache_types(flags)
     load_options = options.given(options.LOAD, flags)
+    system_prompt = _read_system_prompt(system_prompt, system_prompt_file)
+    if raw and converse:
+        raise click.UsageError("--raw (-no-cnv) keeps no conversation. Drop it, or -cnv and -i.")
     if raw and (system_prompt is not None or "chat_template" in load_options):
         raise click.UsageError("--raw uses no chat template. Drop it, or -sys and --chat-template.")
-    prompt = gather_prompt(prompt, file, raw=raw)
+    generation_options = reply_flags.read_reply_options(flags, escape=escape)
+    prompt = gather_prompt(prompt, file, raw=raw, escape=escape)
 
     from nybble.cli.chat import chat
     from nybble.cli.conversation import Conversation
     from nybble.engine.options import read_options
     from nybble.llm import LLM
 
-    # Refuse a bad value now, not after a download or a typed message. No flag names a token id.
-    generation_options = options.given(options.GENERATION, flags)
-    read_options(generation_options, {}, n_vocab=1, where="run")
+    # Refuse a bad value now, not after a download or a typed message. Token ids must wait.
+    read_options(generation_options, {}, n_vocab=2**31 - 1, where="run")
 
-    with progress_bars(), LLM(model, **load_options) as llm:
+    with progress_bars(), LLM(models[0], **load_options) as llm:
         if not raw and not llm._settings.has_chat_template:
-            _explain_missing_template(system_prompt)
+            _explain_missing_template(system_prompt, converse)
             raw = True
         conversation = Conversation(llm, generation_options, system_prompt=system_prompt, raw=raw)
         terminal.note(_describe_load(llm), dim=True)
-        if prompt is None:
-            chat(conversation)
-        else:
+        if prompt is not None:
             conversation.answer(prompt)
+        if prompt is None or (converse and not single_turn and sys.stdin.isatty()):
+            chat(conversation, single_turn=single_turn)
 
 
-run.params += [*options.GENERATION, *options.LOAD]
+run.params += [*options.GENERATION, *reply_flags.FLAGS, *options.LOAD, *llama_flags.RUN]
 
 
-def _explain_missing_template(system_prompt: str | None) -> None:
-    if system_prompt is not None:
+def _read_system_prompt(text: str | None, file: str | None) -> str | None:
+    from nybble.text import read_text_file
+
+    llama_flags.only_one({"-sys": text, "-sysf": file})
+    return text if file is None else read_text_file(file).strip("\n")
+
+
+def _explain_missing_template(system_prompt: str | None, converse: bool) -> None:
+    if system_prompt is not None or converse:
+        what, flag = ("A conversation", "-cnv and -i") if converse else ("A system prompt", "-sys")
         raise OptionError(
-            "A system prompt needs a chat template, and this model has none. "
-            "Give one with --chat-template, or drop -sys."
+            f"{what} needs a chat template, and this model has none. "
+            f"Give one with --chat-template, or drop {flag}."
         )
     terminal.note(
         "nybble: this model has no chat template, so it continues the text as with --raw. "

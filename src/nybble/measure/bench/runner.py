@@ -113,7 +113,7 @@ def _check_room(work: Workload, token_bytes: int, budget: int | None) -> None:
         )
 
 
-def _peer_layers(gpu: GpuUse | None) -> int:
+def peer_layers(gpu: GpuUse | None) -> int:
     """llama.cpp counts the head as one more layer."""
     return gpu.facts["gpu_layers"] + gpu.facts["head_on_gpu"] if gpu else 0
 
@@ -132,7 +132,7 @@ def run_case(
     with start_worker(case) as worker:
         settings = worker.settings
         gpu = settings.gpu
-        contests = [Contest(peer, work, _peer_layers(gpu)) for peer in peers]
+        contests = [Contest(peer, work, peer_layers(gpu)) for peer in peers]
         limits = None if gpu else measure_limits(settings.threads)
         for index in range(case.rounds):
             trials.append(trial := worker.run_trial())
