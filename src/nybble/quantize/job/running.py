@@ -48,6 +48,18 @@ def run_job(order: Order) -> Report:
         return _run(order, read_source(checkpoint), work)
 
 
+def run_on_windows(order: Order, source: Source, output: Output, windows: Windows) -> None:
+    """Calibrate on all of `windows`, of any length, with neither a report nor a way to resume."""
+    work = WorkFolder(order.output)
+    with work.held():
+        work.is_done = True
+        stages, store = Stages(order, source, output, work.scratch), Store(work.stages, source)
+        work.check_space(stages.disk_bytes(windows.shape[1]))
+        stages.run(windows, store)
+        work.empty_scratch()
+        _publish(output, store, order.output, work)
+
+
 def _run(order: Order, source: Source, work: WorkFolder) -> Report:
     output, encoder = order.new_output(source), Encoder(source)
     windows = None

@@ -37,9 +37,15 @@ class Bundle(NamedTuple):
         return sum(entry.n_bytes for entry in self.entries)
 
 
-def write_shards(folder: Path, bundles: Iterable[Bundle], advance: Callable[[int], None]) -> None:
+def write_shards(
+    folder: Path,
+    bundles: Iterable[Bundle],
+    advance: Callable[[int], None],
+    shard_bytes: int | None = None,
+) -> None:
     # The format has no padding, so whatever would put 32-bit words out of line goes last.
-    shards = _split(sorted(bundles, key=lambda bundle: bundle.n_bytes % 4 != 0))
+    in_line = sorted(bundles, key=lambda bundle: bundle.n_bytes % 4 != 0)
+    shards = _split(in_line, shard_bytes or SHARD_BYTES)
     if len(shards) == 1:
         _write_file(folder / safetensors.WHOLE, shards[0], advance)
         return
@@ -56,13 +62,13 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_bytes(json.dumps(content, indent=2).encode() + b"\n")
 
 
-def _split(bundles: Iterable[Bundle]) -> list[list[Bundle]]:
+def _split(bundles: Iterable[Bundle], shard_bytes: int) -> list[list[Bundle]]:
     shards: list[list[Bundle]] = []
     room = 0
     for bundle in bundles:
         if not shards or bundle.n_bytes > room:
             shards.append([])
-            room = SHARD_BYTES
+            room = shard_bytes
         shards[-1].append(bundle)
         room -= bundle.n_bytes
     return shards

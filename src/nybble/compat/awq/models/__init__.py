@@ -1,0 +1,1 @@
+"""The model classes, under the paths that AutoAWQ gives them."""
