@@ -35,6 +35,11 @@ class Checkpoint:
     sampling_defaults: dict[str, Any]  # under nybble's option names; only what the model states
     is_powerinfer: bool = False  # PowerInfer's kind of GGUF
 
+    def override(self, metadata: Mapping[str, object]) -> None:
+        """Act as if a GGUF file had these keys."""
+        self.config = {**self.config, **metadata}
+        self.end_tokens = generation_from_gguf(Fields(self.config, str(self.path))).end_tokens
+
     def close(self) -> None:
         """Let go of the tensors. A file is unmapped once no Tensor from it is held elsewhere."""
         self.tensors = {}

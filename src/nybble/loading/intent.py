@@ -11,6 +11,7 @@ from nybble.errors import OptionError
 from nybble.loading.options import MAX_CONTEXT, LoadOptions
 from nybble.machine import ThreadChoice, place_threads
 from nybble.models import build_plan, count_parameters, describe
+from nybble.models.headless import without_head
 from nybble.models.plan import Linear, Plan
 from nybble.models.sparsity import with_sparsity
 from nybble.models.spec import Spec
@@ -48,6 +49,8 @@ def form_intent(checkpoint: Checkpoint, options: LoadOptions) -> Intent:
         _check_sparse_model(spec, checkpoint.name)
     context = _choose_context(options.context, spec, checkpoint.name)
     plan = build_plan(spec, checkpoint, context, predictors=options.sparsity != 0)
+    if options.headless:
+        plan = without_head(plan)
     if options.sparsity:
         plan = with_sparsity(plan, options.sparsity)
     quant = resolve_quant(options.quant, checkpoint, count_parameters(plan), options.activations)

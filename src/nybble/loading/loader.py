@@ -79,6 +79,8 @@ def load(model: str | os.PathLike[str], options: LoadOptions) -> tuple[Model, Se
 
     with ExitStack() as files:
         checkpoint = files.enter_context(open_checkpoint(model, check_config=describe_config))
+        if options.overrides:
+            checkpoint.override(options.overrides)
         intent = form_intent(checkpoint, options)
         tokenizer = read_tokenizer(checkpoint)
         template = choose_template(options.chat_template, tokenizer)

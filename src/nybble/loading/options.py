@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from nybble import _core
 from nybble.engine.checks import choice, number, show, whole_number
@@ -33,6 +34,8 @@ class LoadOptions:
     speculate: str | os.PathLike[str] | None
     sparsity: float | None
     gpu: GpuShare | None  # None is the CPU
+    overrides: Mapping[str, object] = field(default_factory=dict)  # of the checkpoint's config
+    headless: bool = False  # the "logits" are the final norm's output
 
     @property
     def draft_model(self) -> str | os.PathLike[str] | None:
