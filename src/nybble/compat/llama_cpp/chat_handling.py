@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from nybble.compat.llama_cpp.chat_results import delta_results, message_result, part, whole
+from nybble.compat.llama_cpp.closed_schemas import closed
 from nybble.compat.llama_cpp.completions import Result, logprob_table, new_head, stop_list, usage
 from nybble.compat.llama_cpp.llama_grammar import JSON_GBNF, LlamaGrammar
 from nybble.dialogue import prepare_turn
@@ -122,7 +123,7 @@ def _format_grammar(wanted: dict[str, Any] | None) -> LlamaGrammar | None:
 def _schema_grammar(schema: object) -> LlamaGrammar:
     if schema is None:
         return LlamaGrammar.from_string(JSON_GBNF, verbose=False)
-    return LlamaGrammar.from_json_schema(json.dumps(schema), verbose=False)
+    return LlamaGrammar.from_json_schema(json.dumps(closed(schema)), verbose=False)
 
 
 def _let_the_model_call(

@@ -30,7 +30,10 @@ def delta_results(chunks: Iterable[Result], tool: str | None) -> Iterator[Result
             delta = {} if reason else {"content": choice["text"]}
             yield part(chunk, delta, choice["logprobs"], reason)
         else:
-            yield part(chunk, blank | _call(chunk, tool, index=0), choice["logprobs"])
+            delta = blank | _call(chunk, tool, index=0)
+            if index:  # clients join the deltas, so a repeated name would pile up
+                delta["tool_calls"][0]["function"]["name"] = None
+            yield part(chunk, delta, choice["logprobs"])
             if reason:
                 yield part(chunk, dict(blank), None, "tool_calls")
 

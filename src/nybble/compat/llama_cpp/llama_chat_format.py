@@ -44,7 +44,7 @@ class LlamaChatCompletionHandler(Protocol):
     ) -> Result | Iterator[Result]: ...
 
 
-class LlamaChatCompletionHandlerNotFoundException(NybbleError):  # noqa: N818
+class LlamaChatCompletionHandlerNotFoundException(NybbleError):
     """No handler has that name."""
 
 
