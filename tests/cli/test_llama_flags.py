@@ -70,6 +70,8 @@ def test_a_system_prompt_file(answer, tmp_path):
     (tmp_path / "system").write_bytes(b"Be brief.\r\n")
     greedy = ("-p", "Hi", "--temp", 0, "-n", 20)
     assert answer(*greedy, "-sysf", tmp_path / "system") == answer(*greedy, "-sys", "Be brief.")
+    with pytest.raises(InputError, match="empty"):
+        answer(*greedy, "-sysf", tmp_path / "nothing")
 
 
 @pytest.mark.parametrize(

@@ -20,10 +20,14 @@ _TUNING = (
     "-C,--cpu-mask --cpu-strict -sm,--split-mode -mg,--main-gpu -ts,--tensor-split "
     "-ncmoe,--n-cpu-moe -ot,--override-tensor -fitt,--fit-target -fitc,--fit-ctx"
 )
-_RUN_TUNING = "-tb,--threads-batch -Cr,--cpu-range --prio-batch --poll-batch -fit,--fit"
+_RUN_TUNING = (
+    "-tb,--threads-batch -Cr,--cpu-range --prio-batch --poll-batch -fit,--fit "
+    "-Cb,--cpu-mask-batch -Crb,--cpu-range-batch"
+)
 _RUN_SWITCHES = (
     "--mlock --mmap --no-mmap --warmup --no-warmup --repack -nr,--no-repack -kvo,--kv-offload "
     "-nkvo,--no-kv-offload -cmoe,--cpu-moe --no-host --op-offload --no-op-offload --swa-full "
+    "-kvu,--kv-unified -cb,--cont-batching -nocb,--no-cont-batching "
     # These ask for what happens anyway.
     "--jinja --no-context-shift --no-display-prompt --simple-io --perf"
 )
@@ -38,7 +42,9 @@ _RUN_LACKING = (
     "-np,--parallel=1 -gan,--grp-attn-n=1 --rope-scaling --samplers --sampler-seq,--sampling-seq "
     "--lora --control-vector --override-kv --in-prefix --in-suffix --prompt-cache -mm,--mmproj "
     "-bf,--binary-file -mu,--model-url -hft,--hf-token -hfd,-hfrd,--hf-repo-draft -dev "
-    "-md,--model-draft -rea,--reasoning -ptc,--print-token-count --chat-template-file"
+    "-md,--model-draft -rea,--reasoning -ptc,--print-token-count --chat-template-file "
+    "--dry-base=1.75 --dry-allowed-length=2 --dynatemp-exp=1 -gaw,--grp-attn-w=512 "
+    "-lv,--verbosity -lcs,--lookup-cache-static -lcd,--lookup-cache-dynamic -mmu,--mmproj-url"
 )
 _RUN_LACKING_SWITCHES = (
     "--context-shift -sp,--special -if,--interactive-first -mli,--multiline-input --display-prompt"
