@@ -18,6 +18,8 @@ from nybble.llm import LLM
 class Streams:
     """A stream for each row. They share the engine's steps."""
 
+    logits = scores = ()
+
     def __init__(self, llm: LLM, prompt: Past, settings: Settings, limits: tuple[int, int]) -> None:
         self._streams = [
             llm.stream(row, **_options(settings, len(row), *limits)) for row in prompt.rows()

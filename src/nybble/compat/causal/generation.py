@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -47,43 +48,85 @@ def build_criteria(settings: Settings, custom: Any, tokenizer: Any) -> list[Any]
     return criteria
 
 
-def generate(
-    llm: LLM,
-    prompt: Past,
-    settings: Settings,
-    *,
-    processors: Sequence[Processor],
-    allowed: Callable[..., Any] | None,
-    criteria: list[Any],
-    streamer: Any,
-) -> Any:
-    n_least, n_asked = length_limits(settings, prompt.get_seq_length())
-    limits = n_least, min(n_asked, _room(llm, prompt))
-    source: Processed | Streams
-    wants_scores = settings["output_scores"] and criteria
-    if processors or allowed or wants_scores or needs_processors(settings):
-        chain = build_processors(settings, prompt, limits, allowed, processors)
-        source = Processed(llm, prompt, settings, chain)
-    else:
-        source = Streams(llm, prompt, settings, limits)
-    try:
-        ids = _read(source, prompt, settings, limits[1], criteria, streamer)
-    finally:
-        for row in range(len(prompt.ids)):
-            source.close(row)
-    n_new = ids.shape[1] - prompt.get_seq_length()
-    if n_new == limits[1] < n_asked:
-        say_once("generate() stopped early, because the model's context is full.")
-    if not settings["return_dict_in_generate"]:
-        return torch.from_numpy(ids)
-    mask = np.pad(prompt.mask, ((0, 0), (0, n_new - 1)), constant_values=True)
-    output: Any = transformers.generation.GenerateDecoderOnlyOutput
-    return output(
-        sequences=torch.from_numpy(ids),
-        scores=tuple(getattr(source, "scores", ())) or None,
-        logits=tuple(getattr(source, "logits", ())) or None,
-        past_key_values=Past(ids[:, :-1].copy(), mask),
-    )
+class Generation:
+    """One call of `generate`. Nothing is computed until its steps are read."""
+
+    def __init__(
+        self,
+        llm: LLM,
+        prompt: Past,
+        settings: Settings,
+        *,
+        processors: Sequence[Processor] = (),
+        allowed: Callable[..., Any] | None = None,
+        criteria: Sequence[Any] = (),
+    ) -> None:
+        self._prompt, self._settings, self._criteria = prompt, settings, criteria
+        n_least, self._n_asked = length_limits(settings, prompt.get_seq_length())
+        self._n_most = min(self._n_asked, _room(llm, prompt))
+        limits = n_least, self._n_most
+        self._source: Processed | Streams
+        wants_scores = settings["output_scores"] and criteria
+        if processors or allowed or wants_scores or needs_processors(settings):
+            chain = build_processors(settings, prompt, limits, allowed, processors)
+            self._source = Processed(llm, prompt, settings, chain)
+        else:
+            self._source = Streams(llm, prompt, settings, limits)
+
+    def steps(self) -> Generator[NDArray[np.int64], None, None]:
+        """The ids so far, after each token. A row that has ended is padded while others go on."""
+        ids, source, ends = self._prompt.ids, self._source, self._settings["eos_token_id"]
+        running = list(range(len(ids)))
+        try:
+            for _ in range(self._n_most):
+                column = [self._settings["pad_token_id"] or 0] * len(ids)
+                for row, token in zip(running, source.draw(ids, running), strict=True):
+                    column[row] = token
+                ids = np.column_stack([ids, column])
+                yield ids
+                ended = self._stopped(ids) | {row for row in running if column[row] in ends}
+                for row in ended.intersection(running):
+                    source.close(row)
+                    running.remove(row)
+                if not running:
+                    return
+            if self._n_most < self._n_asked:
+                say_once("generate() stopped early, because the model's context is full.")
+        finally:
+            for row in running:
+                source.close(row)
+
+    def finish(self, streamer: Any) -> Any:
+        """Run to the end, and return what transformers would."""
+        ids = self._prompt.ids
+        if streamer is not None:
+            streamer.put(torch.from_numpy(ids.copy()))
+        with closing(self.steps()) as steps:
+            for ids in steps:
+                if streamer is not None:
+                    streamer.put(torch.from_numpy(ids[:, -1].copy()))
+        if streamer is not None:
+            streamer.end()
+        if not self._settings["return_dict_in_generate"]:
+            return torch.from_numpy(ids)
+        n_fed = ids.shape[1] - 1 - self._prompt.get_seq_length()
+        mask = np.pad(self._prompt.mask, ((0, 0), (0, n_fed)), constant_values=True)
+        output: Any = transformers.generation.GenerateDecoderOnlyOutput
+        return output(
+            sequences=torch.from_numpy(ids),
+            scores=tuple(self._source.scores) or None,
+            logits=tuple(self._source.logits) or None,
+            past_key_values=Past(ids[:, :-1].copy(), mask),
+        )
+
+    def _stopped(self, ids: NDArray[np.int64]) -> set[int]:
+        rows: set[int] = set()
+        for criterion in self._criteria:
+            verdict = np.asarray(
+                criterion(torch.from_numpy(ids), tuple(self._source.scores) or None)
+            )
+            rows.update(np.flatnonzero(np.broadcast_to(verdict.ravel(), len(ids))).tolist())
+        return rows
 
 
 def _room(llm: LLM, prompt: Past) -> int:
@@ -95,40 +138,3 @@ def _room(llm: LLM, prompt: Past) -> int:
             "Shorten it."
         )
     return context - n_longest
-
-
-def _read(
-    source: Processed | Streams,
-    prompt: Past,
-    settings: Settings,
-    n_most: int,
-    criteria: list[Any],
-    streamer: Any,
-) -> NDArray[np.int64]:
-    """The prompt and its replies. A row that has ended is padded while the others go on."""
-    ids, ends = prompt.ids, frozenset(settings["eos_token_id"])
-    running = list(range(len(ids)))
-    if streamer is not None:
-        streamer.put(torch.from_numpy(ids.copy()))
-    for _ in range(n_most):
-        column = [settings["pad_token_id"] or 0] * len(ids)
-        for row, token in zip(running, source.draw(ids, running), strict=True):
-            column[row] = token
-        ids = np.column_stack([ids, column])
-        if streamer is not None:
-            streamer.put(torch.tensor(column))
-        ended = {row for row in running if column[row] in ends}
-        for criterion in criteria:
-            scores = tuple(getattr(source, "scores", ())) or None
-            verdict = np.broadcast_to(
-                np.asarray(criterion(torch.from_numpy(ids), scores)), len(ids)
-            )
-            ended.update(np.flatnonzero(verdict).tolist())
-        for row in ended.intersection(running):
-            source.close(row)
-            running.remove(row)
-        if not running:
-            break
-    if streamer is not None:
-        streamer.end()
-    return ids

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from transformers.modeling_outputs import CausalLMOutputWithPast
+from typing_extensions import Self
 
 from nybble.checkpoints import open_checkpoint
 from nybble.compat import devices
@@ -78,15 +79,14 @@ class CausalModel:
         prompt = generation.read_prompt(ids, attention_mask, chosen)
         if position_ids is not None:
             check_positions(position_ids, read_batch(ids, attention_mask), ids.shape[1])
-        return generation.generate(
+        return generation.Generation(
             self.llm,
             prompt,
             chosen,
             processors=list(logits_processor or ()),
             allowed=prefix_allowed_tokens_fn,
             criteria=generation.build_criteria(chosen, stopping_criteria, tokenizer),
-            streamer=streamer,
-        )
+        ).finish(streamer)
 
     def forward(
         self,

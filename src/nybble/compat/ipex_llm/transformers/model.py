@@ -1,0 +1,74 @@
+"""The model that the Auto classes return, and how it is saved."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from nybble.checkpoints import Checkpoint, folder, gguf, open_checkpoint
+from nybble.compat.causal import CausalModel
+from nybble.compat.causal.configs import SAVED_GGUF
+from nybble.compat.ipex_llm.errors import ArgumentError, as_the_original
+from nybble.compat.ipex_llm.low_bits import GGUF_TYPES
+from nybble.machine.files import flush
+from nybble.quantize.job.order import read_order
+from nybble.quantize.job.stages import Stages
+from nybble.quantize.job.store import Store
+from nybble.quantize.source import read_source
+
+
+class LowBitModel(CausalModel):
+    def save_low_bit(self, save_directory: str | os.PathLike[str]) -> None:
+        """Write a folder that `load_low_bit` and LLM read.
+
+        Weights that were quantized on load are rounded again from the checkpoint, to the nearest
+        GGUF type. Others are copied. Each file appears whole, and the weights last.
+        """
+        target, quant = Path(save_directory), self.load_options["quant"]
+        with as_the_original(), open_checkpoint(self.source) as checkpoint:
+            target.mkdir(parents=True, exist_ok=True)
+            copies = _own_files(checkpoint, with_weights=quant == "none")
+            _check_target(target, checkpoint, {path.name for path in copies}, quant)
+            with TemporaryDirectory(prefix=".saving-", dir=target) as scratch:
+                draft = Path(scratch, "draft")
+                draft.mkdir()
+                for path in copies:
+                    shutil.copyfile(path, draft / path.name)
+                if quant != "none":
+                    _write_gguf(checkpoint, GGUF_TYPES[quant], draft / SAVED_GGUF, Path(scratch))
+                for path in sorted(draft.iterdir(), key=lambda path: _is_weights(path.name)):
+                    flush(path)
+                    path.replace(target / path.name)
+
+
+def _is_weights(name: str) -> bool:
+    return name.endswith((".gguf", ".safetensors", ".bin", ".pt", ".pth", ".index.json"))
+
+
+def _own_files(checkpoint: Checkpoint, *, with_weights: bool) -> list[Path]:
+    """A folder's small files come along, so that its tokenizer loads from the copy."""
+    path = checkpoint.path
+    if checkpoint.format == "gguf" and path.name != SAVED_GGUF:
+        return [path.with_name(name) for name in gguf.part_names(path.name) if with_weights]
+    home = path if path.is_dir() else path.parent
+    files = [file for file in home.iterdir() if file.is_file() and not file.name.startswith(".")]
+    return [file for file in files if with_weights or not _is_weights(file.name)]
+
+
+def _check_target(target: Path, checkpoint: Checkpoint, names: set[str], quant: str) -> None:
+    written = names if quant == "none" else {SAVED_GGUF}
+    others = [name for name in folder.list_files(target) if _is_weights(name)]
+    if set(others) - written or target.samefile(checkpoint.path):
+        raise ArgumentError(f"{target} holds another model's weights. Save to a new folder.")
+
+
+def _write_gguf(checkpoint: Checkpoint, kind: str, path: Path, scratch: Path) -> None:
+    order = read_order(checkpoint.name, str(path), method="rtn", quant=kind)
+    source = read_source(checkpoint)
+    output, store = order.new_output(source), Store(scratch / "stages", source)
+    Stages(order, source, output, scratch).run(np.empty((0, 1), np.int32), store)
+    output.write(path, store, lambda n_bytes: None)
