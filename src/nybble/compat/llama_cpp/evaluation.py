@@ -33,7 +33,6 @@ class Evaluation:
 
         @property
         def _llm(self) -> LLM: ...
-        def token_eos(self) -> int: ...
 
     last_n_tokens_size: int
     _logits_all: bool
@@ -122,12 +121,14 @@ class Evaluation:
         tokens = self._tokens()[: (last if idx is None else whole_number("idx", idx, 0, last)) + 1]
         if grammar is not None:
             drawn = self._llm.generate(tokens, max_tokens=1, **options).tokens
-            return drawn[0] if drawn else self.token_eos()
+            return drawn[0] if drawn else self._likeliest_end(tokens)
         logits = self._logits_after(tokens).copy()
         if process := options.pop("_process_logits", None):
             logits = process(tokens, logits)
         sampler = self._llm._open().options(options, "sample()").new_sampler()
-        return sampler.sample(logits, [], len(tokens))
+        if (token := sampler.sample(logits, [], len(tokens))) < 0:
+            raise OptionError("A logits processor gave NaN or +inf, or banned every token.")
+        return token
 
     def generate(
         self,
@@ -175,7 +176,7 @@ class Evaluation:
                     if self.n_tokens == self._n_ctx:
                         raise self._overflow(self._n_ctx + 1)
                     if grammar is not None and not (steps and steps.has_stopped):
-                        yield self.token_eos()
+                        yield self._likeliest_end(self._tokens())
                     return
             if grammar is not None:
                 raise OptionError("Tokens cannot be added to a reply that follows a grammar.")
@@ -233,6 +234,11 @@ class Evaluation:
             f"{n_tokens} tokens do not fit in the context of {self._n_ctx}. "
             "Call reset(), or load the model with a larger n_ctx."
         )
+
+    def _likeliest_end(self, tokens: list[int]) -> int:
+        """For a finished grammar: the engine does not say which end token it drew."""
+        logits = self._logits_after(tokens)
+        return max(self._llm._open().end_tokens, key=lambda token: logits[token])
 
     def _logits_after(self, tokens: list[int]) -> NDArray[np.single]:
         if self._logits_all:
