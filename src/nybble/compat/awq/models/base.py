@@ -66,6 +66,7 @@ class BaseAWQForCausalLM:
 
     def parameters(self) -> Iterator[Any]:
         """One empty tensor, from which scripts learn where to put their inputs."""
+        self.model.llm  # noqa: B018  (loads the weights, which a warm-up expects)
         yield torch.empty(0, device=self.model.device)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
