@@ -78,7 +78,7 @@ def against_llm(args):
 
     llama = Llama(args.model, n_ctx=CONTEXT, n_threads=max(args.threads), verbose=False)
     llm = llama._llm  # the same weights at the same addresses
-    prompt = "1, 2, 3, 4, 5, 6,"  # short, and with no end in sight
+    prompt = "1, 2, 3,"  # its time counts, so it is short; the reply has no end in sight
     options = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "seed": 1}
     options["max_tokens"] = args.tokens
     pairs = {
@@ -136,7 +136,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--peer", help="without it, only Llama against LLM")
-    parser.add_argument("-n", "--tokens", type=int, default=32)
+    parser.add_argument("-n", "--tokens", type=int, default=48)
     parser.add_argument("-t", "--threads", type=int, nargs="+", help="the counts to try")
     parser.add_argument("-r", "--rounds", type=int, default=4)
     parser.add_argument("--serve", help=argparse.SUPPRESS)

@@ -161,6 +161,14 @@ def test_a_forced_tool_is_called_by_any_model(llama, asked):
     assert first(chunks[-1])["finish_reason"] == "tool_calls"
 
 
+def test_chatml_function_calling_shows_the_tools_and_other_formats_say_they_do_not(path, notices):
+    for name, is_shown in (("chatml-function-calling", True), ("chatml", False)):
+        model = Llama(path, n_ctx=1024, chat_format=name, n_threads=1, verbose=False)
+        model.create_chat_completion(USER, tools=TOOLS, tool_choice="auto", **GREEDY)
+        assert (b"paint" in model.detokenize(list(model.input_ids[: model.n_tokens]))) == is_shown
+        assert any("does not show the tools" in text for text in notices()) != is_shown
+
+
 def test_a_handler_precedes_a_format_then_the_template_then_llama_2(llama, path, tmp_path):
     def load(file=path, **options):
         return Llama(str(file), n_threads=1, verbose=False, **options)

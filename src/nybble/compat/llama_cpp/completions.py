@@ -25,7 +25,6 @@ class Completions:
     """The half of Llama that continues a prompt."""
 
     if TYPE_CHECKING:
-        _llm: LLM
         _logits_all: bool
         _remember: Callable[..., None]
         _sampling: Callable[..., dict[str, Any]]
@@ -36,6 +35,9 @@ class Completions:
         spm_infill: bool
         token_bos: Callable[..., int]
         tokenize: Callable[..., list[int]]
+
+        @property
+        def _llm(self) -> LLM: ...
 
     def create_completion(
         self,
