@@ -29,5 +29,5 @@ def embed_tokens(headless: LLM, tokens: list[int], pooling: int, normalize: bool
         states = states[0 if pooling == constants.LLAMA_POOLING_TYPE_CLS else -1]
     if normalize:
         lengths = np.linalg.norm(states, axis=-1, keepdims=True)
-        states = states / np.where(lengths > 0, lengths, 1)
+        states /= np.where(lengths > 0, lengths, 1)
     return list(states.tolist())
