@@ -267,7 +267,7 @@ class Llama(Evaluation, Completions, Chats):
     longest_token_prefix = staticmethod(longest_token_prefix)
 
     @property
-    def _llm(self) -> LLM:  # type: ignore[override]
+    def _llm(self) -> LLM:
         return self._load(headless=False)
 
     def _load(self, *, headless: bool) -> LLM:
