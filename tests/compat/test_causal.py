@@ -70,7 +70,9 @@ def test_generate_gives_the_ids_of_transformers(ours, theirs, inputs, settings):
     assert results[:2] == results[2:]
 
 
-@pytest.mark.parametrize("least", [{}, {"min_new_tokens": 5}, {"min_length": 9}])
+@pytest.mark.parametrize(
+    "least", [{}, {"min_new_tokens": 5}, {"min_length": 9}, {"min_new_tokens": 8}]
+)
 def test_end_tokens_are_kept_and_then_padded(ours, theirs, least):
     end = int(theirs.generate(**BATCH, max_new_tokens=3)[1, -1])
     settings = BATCH | least | {"eos_token_id": [end], "pad_token_id": 2, "max_new_tokens": 8}

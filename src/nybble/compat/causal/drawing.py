@@ -21,6 +21,9 @@ class Streams:
     logits = scores = ()
 
     def __init__(self, llm: LLM, prompt: Past, settings: Settings, limits: tuple[int, int]) -> None:
+        n_vocab = llm._open().engine.n_vocab
+        ends = [end for end in settings["eos_token_id"] if 0 <= end < n_vocab]
+        settings = settings | {"eos_token_id": ends}
         self._streams = [
             llm.stream(row, **_options(settings, len(row), *limits)) for row in prompt.rows()
         ]
@@ -83,9 +86,12 @@ def _options(settings: Settings, n_prompt: int, n_least: int, n_most: int) -> di
         options |= {key: settings[key] for key in ("top_k", "top_p", "min_p")}
         options |= {"temperature": 1, "seed": int(torch.randint(2**63 - 1, ()))}
 
+    if n_least >= n_most:  # cheaper than a callback
+        options["logit_bias"], n_least = dict.fromkeys(ends, -np.inf), 0
+
     def prepare(tokens: list[int], logits: NDArray[np.float32]) -> NDArray[np.float32]:
         if len(tokens) - n_prompt < n_least:
-            logits[[end for end in ends if 0 <= end < len(logits)]] = -np.inf
+            logits[ends] = -np.inf
         # The sampler would divide after its filters, and transformers does so before them.
         logits /= temperature
         return logits

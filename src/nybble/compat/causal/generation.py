@@ -12,6 +12,7 @@ import transformers
 from numpy.typing import NDArray
 
 from nybble.compat.causal.drawing import Processed, Streams
+from nybble.compat.causal.outputs import Output
 from nybble.compat.causal.processors import Processor, build_processors, needs_processors
 from nybble.compat.causal.rows import Past, read_batch
 from nybble.compat.causal.settings import Settings, length_limits
@@ -76,16 +77,21 @@ class Generation:
     def steps(self) -> Generator[NDArray[np.int64], None, None]:
         """The ids so far, after each token. A row that has ended is padded while others go on."""
         ids, source, ends = self._prompt.ids, self._source, self._settings["eos_token_id"]
-        running = list(range(len(ids)))
+        running, pad = list(range(len(ids))), self._settings["pad_token_id"] or 0
+        n_prompt = ids.shape[1]
+        whole = np.pad(ids, ((0, 0), (0, self._n_most)), constant_values=pad)
         try:
-            for _ in range(self._n_most):
-                column = [self._settings["pad_token_id"] or 0] * len(ids)
+            for position in range(n_prompt, n_prompt + self._n_most):
+                ended = set()
                 for row, token in zip(running, source.draw(ids, running), strict=True):
-                    column[row] = token
-                ids = np.column_stack([ids, column])
+                    whole[row, position] = token
+                    if token in ends:
+                        ended.add(row)
+                ids = whole[:, : position + 1]
                 yield ids
-                ended = self._stopped(ids) | {row for row in running if column[row] in ends}
-                for row in ended.intersection(running):
+                if self._criteria:
+                    ended |= self._stopped(ids).intersection(running)
+                for row in ended:
                     source.close(row)
                     running.remove(row)
                 if not running:
@@ -104,18 +110,18 @@ class Generation:
         with closing(self.steps()) as steps:
             for ids in steps:
                 if streamer is not None:
-                    streamer.put(torch.from_numpy(ids[:, -1].copy()))
+                    streamer.put(torch.from_numpy(ids[:, -1]))
         if streamer is not None:
             streamer.end()
+        ids = ids.copy()  # contiguous, and without the room for more
         if not self._settings["return_dict_in_generate"]:
             return torch.from_numpy(ids)
         n_fed = ids.shape[1] - 1 - self._prompt.get_seq_length()
         mask = np.pad(self._prompt.mask, ((0, 0), (0, n_fed)), constant_values=True)
-        output: Any = transformers.generation.GenerateDecoderOnlyOutput
-        return output(
+        rows = {"scores": self._source.scores, "logits": self._source.logits}
+        return Output(
             sequences=torch.from_numpy(ids),
-            scores=tuple(self._source.scores) or None,
-            logits=tuple(self._source.logits) or None,
+            **{name: tuple(steps) for name, steps in rows.items() if steps},
             past_key_values=Past(ids[:, :-1].copy(), mask),
         )
 

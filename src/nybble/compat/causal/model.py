@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers.modeling_outputs import CausalLMOutputWithPast
 from typing_extensions import Self
 
 from nybble.checkpoints import open_checkpoint
 from nybble.compat import devices
 from nybble.compat.causal import configs, generation
-from nybble.compat.causal.rows import Past, check_positions, read_batch, read_past
+from nybble.compat.causal.outputs import Output
+from nybble.compat.causal.rows import Past, Unpadded, check_positions, read_batch, read_past
 from nybble.compat.causal.settings import read_settings
 from nybble.errors import InputError, OptionError
 from nybble.llm import LLM
@@ -109,12 +109,10 @@ class CausalModel:
         n_new = input_ids.shape[1]
         check_positions(position_ids, batch, n_new)
         logits = self._logits(batch, min(logits_to_keep, n_new) or n_new)
-        output: Any = CausalLMOutputWithPast
-        result = output(
-            loss=None if labels is None else _loss(logits, labels),
-            logits=logits,
-            past_key_values=None if use_cache is False else batch,
-        )
+        result = Output() if labels is None else Output(loss=_loss(logits, labels))
+        result["logits"] = logits
+        if use_cache is not False:
+            result["past_key_values"] = batch
         return result.to_tuple() if return_dict is False else result
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -163,6 +161,8 @@ class CausalModel:
             self._llm = None
 
     def _logits(self, batch: Past, n_last: int) -> torch.Tensor:
+        if isinstance(batch, Unpadded):
+            return torch.from_numpy(self.llm._last_logits(batch.tokens, n_last)[None])
         wanted = batch.mask[:, -n_last:]
         found = [
             self.llm._last_logits(row, n_wanted)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,18 +12,39 @@ from numpy.typing import NDArray
 from nybble.errors import InputError
 
 
-@dataclass(frozen=True, eq=False)
 class Past:
     """Stands for `past_key_values`. It holds tokens: their K and V are in the prefix cache."""
 
-    ids: NDArray[np.int64]  # [n_rows, n_positions]
-    mask: NDArray[np.bool_]  # the same shape; False for padding
+    def __init__(self, ids: NDArray[np.int64], mask: NDArray[np.bool_]) -> None:
+        self.ids = ids  # [n_rows, n_positions]
+        self.mask = mask  # the same shape; False for padding
+
+    def count_rows(self) -> int:
+        return len(self.ids)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return int(self.ids.shape[1])
 
     def rows(self) -> list[list[int]]:
         return [ids[mask].tolist() for ids, mask in zip(self.ids, self.mask, strict=True)]
+
+
+class Unpadded(Past):
+    """One row as a list. After a step has emptied the CPU's caches, each numpy call is slow."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens = tokens
+
+    @cached_property
+    def ids(self) -> NDArray[np.int64]:  # type: ignore[override]
+        return np.array([self.tokens], np.int64)
+
+    @cached_property
+    def mask(self) -> NDArray[np.bool_]:  # type: ignore[override]
+        return np.ones(self.ids.shape, bool)
+
+    def count_rows(self) -> int:
+        return 1
 
 
 def read_batch(input_ids: Any, attention_mask: Any, past: Past | None = None) -> Past:
@@ -33,6 +54,10 @@ def read_batch(input_ids: Any, attention_mask: Any, past: Past | None = None) ->
             f"input_ids must be a tensor, not {type(input_ids).__name__}. Tokenize with "
             'return_tensors="pt", and pass a dict of inputs as **inputs.'
         )
+    if attention_mask is None and input_ids.dtype is torch.int64 and input_ids.ndim == 2:
+        rows = input_ids.tolist()
+        if len(rows) == 1 and rows[0] and (past is None or isinstance(past, Unpadded)):
+            return Unpadded(rows[0] if past is None else past.tokens + rows[0])
     ids = input_ids.numpy(force=True)
     if ids.ndim != 2 or not ids.size or ids.dtype.kind not in "iu":
         raise InputError(
@@ -41,7 +66,7 @@ def read_batch(input_ids: Any, attention_mask: Any, past: Past | None = None) ->
         )
     ids, mask = ids.astype(np.int64), np.ones(ids.shape, bool)
     if past is not None:
-        if len(past.ids) != len(ids):
+        if past.count_rows() != len(ids):
             raise InputError(
                 f"input_ids has {len(ids)} rows, but past_key_values has {len(past.ids)}. "
                 "Keep the batch the same, or start again without past_key_values."
