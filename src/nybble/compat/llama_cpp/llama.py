@@ -277,7 +277,9 @@ class Llama(Evaluation, Completions, Chats):
             if self._loaded is None:
                 raise ClosedError("This model has been closed. Load it again with Llama(...).")
             if headless not in self._loaded:
-                options = self._load_options | ({"speculate": None} if headless else {})
+                options = (
+                    opening.for_embeddings(self._load_options) if headless else self._load_options
+                )
                 llm = opening.AdaptedLLM(self.model_path, options, self._overrides, headless)
                 self._loaded[headless], settings = llm, llm._settings
                 if self.verbose:

@@ -15,6 +15,7 @@ from nybble.compat.llama_cpp import llama_cpp as constants
 from nybble.errors import InputError, NybbleError, OptionError
 from nybble.llm import LLM
 from nybble.loading import check_options, load
+from nybble.reporting import say_once
 
 _CONTEXT_STEP = 256  # llama.cpp rounds a context up to a multiple of this
 _KV_TYPES = {None: "float16", constants.GGML_TYPE_F16: "float16", constants.GGML_TYPE_Q8_0: "int8"}
@@ -135,6 +136,13 @@ def load_options(arguments: Mapping[str, Any], context: int) -> dict[str, Any]:
 
         options |= gpu_options("Llama with n_gpu_layers", max(n_layers, -1))
     return options
+
+
+def for_embeddings(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The GPU back end takes the logits' width for the vocabulary's, so it needs the head."""
+    if "device" in options or "vram_budget" in options:
+        say_once("embeddings are computed on the CPU, whatever n_gpu_layers is.")
+    return {name: options[name] for name in ("quant", "context", "kv", "threads")}
 
 
 def download(
