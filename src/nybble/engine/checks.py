@@ -88,6 +88,10 @@ def ordered_items(value: object, expected: str) -> list[object]:
 
 
 def token_ids(value: object, n_vocab: int, expected: str = "a list of token ids") -> list[int]:
+    if type(value) is list and set(map(type, value)) == {int}:  # the usual case, at C's speed
+        tokens: list[int] = value.copy()
+        if min(tokens) >= 0 and max(tokens) < n_vocab:
+            return tokens
     tokens = []
     for index, token in enumerate(ordered_items(value, expected)):
         if type(token) is not int:

@@ -105,6 +105,11 @@ class Engine:
         budget = round(self.capacity * self.bytes_per_token)
         return Occupancy(len(scheduler.roster.running), n_waiting, n_bytes, budget)
 
+    def forget_prefixes(self) -> None:
+        """Drop the saved prefixes before the next call starts. Any thread may ask."""
+        if (scheduler := self._scheduler) is not None:
+            scheduler.forgetting = True
+
     def submit(self, call: Call) -> None:
         """Start a call, or resume a paused one. It must be dropped in the end."""
         self._inbox.append(call)

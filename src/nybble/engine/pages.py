@@ -131,7 +131,11 @@ class PageCache:
                 self._saved[page] = None
         request.pages = []
         request.n_indexed = request.n_computed = 0
-        while len(self._saved) > self._max_saved:
+        self.keep_saved(self._max_saved)
+
+    def keep_saved(self, n_pages: int) -> None:
+        """Free the oldest of the pages that no request uses."""
+        while len(self._saved) > n_pages:
             self._discard(next(iter(self._saved)))
 
     def clear(self) -> None:

@@ -26,7 +26,7 @@ MIN_SHARED_TOKENS = 16
 
 
 class Scheduler:
-    """One thread at a time may call the methods. Any may append to `inbox` or set `stopping`.
+    """One thread at a time may call the methods. Any may append to `inbox` or set the flags.
 
     An exception, such as KeyboardInterrupt, may arrive anywhere. Inside the back end it only loses
     that step. Anywhere else it leaves `_torn` set, and the next step rebuilds everything from the
@@ -43,6 +43,7 @@ class Scheduler:
     ) -> None:
         self.inbox: deque[Call] = deque()  # calls to review
         self.stopping = False
+        self.forgetting = False
         self.backend = backend
         self.fault: str | None = None  # the ResourceError of a step, until another succeeds
         self.cache = PageCache(backend, max_pages, max_saved)
@@ -69,6 +70,9 @@ class Scheduler:
         while self.inbox:
             self.roster.review(self.inbox[0])
             self.inbox.popleft()
+        if self.forgetting:
+            self.forgetting = False
+            self.cache.keep_saved(0)
         self._torn = False
         if self._speculator is not None:
             self._speculator.sweep()

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from nybble.compat.causal import CausalModel, Past
-from nybble.compat.causal.rows import read_batch
 
 
 class FusedModel(CausalModel):
@@ -26,19 +25,19 @@ class FusedModel(CausalModel):
         is_step = getattr(input_ids, "shape", ())[1:] == (1,)
         if is_step and past_key_values is None and self._past is not None:
             past_key_values = self._past
-            if len(input_ids) != (n_rows := len(self._past.ids)):
+            if input_ids.shape[0] != (n_rows := self._past.count_rows()):
                 raise RuntimeError(
                     f"A one-token call continues the last call, which had {n_rows} sequences, "
                     f"not {len(input_ids)}. Start new ones with two tokens or more."
                 )
             if attention_mask is not None and attention_mask.shape == input_ids.shape:
                 attention_mask = np.hstack([self._past.mask, attention_mask.numpy(force=True)])
-        output = super().forward(
-            input_ids, attention_mask, position_ids, past_key_values, **options
-        )
-        past = past_key_values if isinstance(past_key_values, Past) else None
-        self._past = read_batch(input_ids, attention_mask, past)
-        return output
+        return super().forward(input_ids, attention_mask, position_ids, past_key_values, **options)
+
+    def _logits(self, batch: Past, n_last: int) -> Any:
+        logits = super()._logits(batch, n_last)
+        self._past = batch
+        return logits
 
     def generate(self, *args: Any, **options: Any) -> Any:
         output = super().generate(*args, **options)

@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from nybble.compat.llama_cpp.closed_schemas import closed
 from nybble.errors import InputError
 from nybble.text import read_text_file
 
@@ -27,7 +28,7 @@ class LlamaGrammar:
     def __init__(self, *args: Any, _grammar: str, _is_schema: bool = False, **kwargs: Any) -> None:
         self._grammar = _grammar
         self._options = (
-            {"json_schema": json.loads(_grammar)} if _is_schema else {"grammar": _grammar}
+            {"json_schema": closed(json.loads(_grammar))} if _is_schema else {"grammar": _grammar}
         )
 
     @classmethod

@@ -70,5 +70,4 @@ def _drop_saved_prefixes(llm: LLM) -> None:
     busy = engine.occupancy()
     if busy.n_running or busy.n_waiting:
         raise ArgumentError("The model is in use, so timings would be wrong. Let that call end.")
-    assert engine._scheduler is not None
-    engine._scheduler.cache.clear()
+    engine.forget_prefixes()
