@@ -63,6 +63,15 @@ def by_forward(model, n_tokens):
     return clock.rate()
 
 
+def by_forward_alone(model, n_tokens):
+    """The same calls with no choosing, which is the script's own work."""
+    clock, ids = Clock(), [random_ids(N_PROMPT), *random_ids(n_tokens - 1).split(1, dim=1)]
+    for each in ids:
+        model(each, use_cache=True)
+        clock.put()
+    return clock.rate()
+
+
 def in_turn(first, second, n_rounds):
     """Two lists of results. The order changes with each round."""
     results = {first: [], second: []}
@@ -88,7 +97,8 @@ def compare_rates(ipex, awq, n_tokens, n_rounds):
         ("ipex_llm `generate`, greedy", by_generate, ipex, ipex.llm, {}),
         ("ipex_llm `generate`, sampled", by_generate, ipex, ipex.llm, SAMPLING),
         ("awq `generate`, greedy", by_generate, awq, awq.model.llm, {}),
-        ("awq forward calls", by_forward, awq, awq.model.llm, {}),
+        ("awq forward calls alone", by_forward_alone, awq, awq.model.llm, {}),
+        ("awq forward calls and `torch.max`", by_forward, awq, awq.model.llm, {}),
     ]:
         run(model, 3, **sampling)
         ours, base = (
@@ -98,14 +108,18 @@ def compare_rates(ipex, awq, n_tokens, n_rounds):
         print_row(name, *in_turn(ours, base, n_rounds))
 
 
-def by_wrapper(model, ids, n_out):
+def by_wrapper(folder, ids, n_out):
+    """Loads anew, as the command does: where the weights land in memory changes their speed."""
+    model = AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True)
     timed = BenchmarkWrapper(model)
-    timed.generate(ids, do_sample=False, min_new_tokens=n_out, max_new_tokens=n_out)
+    for _ in range(2):  # the first warms up
+        timed.generate(ids, do_sample=False, min_new_tokens=n_out, max_new_tokens=n_out)
+    model.llm.close()
     return 1e3 * timed.first_cost, 1e3 * timed.rest_cost_mean
 
 
 def by_command(folder, pair):
-    config = {"repo_id": [folder], "in_out_pairs": [pair], "warm_up": 0, "num_trials": 1}
+    config = {"repo_id": [folder], "in_out_pairs": [pair], "warm_up": 1, "num_trials": 1}
     with TemporaryDirectory() as scratch:
         path, results = Path(scratch, "config.yaml"), Path(scratch, "results.csv")
         path.write_text("".join(f"{k}: {json.dumps(v)}\n" for k, v in config.items()), "utf-8")
@@ -117,9 +131,9 @@ def by_command(folder, pair):
     return float(row["1st token avg latency (ms)"]), float(row["2+ avg latency (ms/token)"])
 
 
-def compare_timers(ipex, folder, pair, n_rounds):
+def compare_timers(folder, pair, n_rounds):
     n_in, n_out = map(int, pair.split("-"))
-    wrapped = partial(by_wrapper, ipex, random_ids(n_in), n_out)
+    wrapped = partial(by_wrapper, folder, random_ids(n_in), n_out)
     ours, base = in_turn(wrapped, partial(by_command, folder, pair), n_rounds)
     print(f"\n| {pair}, ms | `BenchmarkWrapper` | `nybble bench` | Ratio |\n|---|---|---|---|")
     for index, name in enumerate(["First token", "Later tokens"]):
@@ -131,17 +145,17 @@ def main():
     parser.add_argument("model")
     parser.add_argument("awq_model")
     parser.add_argument("-n", "--tokens", type=int, default=24)
-    parser.add_argument("-r", "--rounds", type=int, default=7)
+    parser.add_argument("-r", "--rounds", type=int, default=21)
     parser.add_argument("--in-out", default="1024-128")
-    parser.add_argument("--timer-rounds", type=int, default=3)
+    parser.add_argument("--timer-rounds", type=int, default=9)
     args = parser.parse_args()
     torch.manual_seed(0)
-    ipex = AutoModelForCausalLM.from_pretrained(args.model, load_in_4bit=True)
     if args.rounds:
+        ipex = AutoModelForCausalLM.from_pretrained(args.model, load_in_4bit=True)
         awq = AutoAWQForCausalLM.from_quantized(args.awq_model, device_map="cpu")
         compare_rates(ipex, awq, args.tokens, args.rounds)
     if args.timer_rounds:
-        compare_timers(ipex, str(Path(args.model).absolute()), args.in_out, args.timer_rounds)
+        compare_timers(str(Path(args.model).absolute()), args.in_out, args.timer_rounds)
 
 
 if __name__ == "__main__":
