@@ -124,3 +124,26 @@ def test_the_timer_computes_the_whole_prompt_each_time(folder):
     assert streams[-1]._completion.timings.cached_tokens == 0
     assert min(timed.first_cost, timed.rest_cost_mean) > 0
     assert timed.config is model.config
+
+
+def test_saving_never_replaces_another_checkpoint(folder, tmp_path):
+    other = tiny_llama(tmp_path / "other", num_hidden_layers=1)
+    before = {path: path.read_bytes() for path in other.iterdir()}
+    with pytest.raises(RuntimeError, match="new folder"):
+        load(folder, load_in_low_bit="fp16").save_low_bit(other)
+    assert {path: path.read_bytes() for path in other.iterdir()} == before
+
+
+def test_saving_keeps_the_users_tokenizer_and_model_card(tmp_path):
+    source, target = tiny_llama(tmp_path / "source"), tmp_path / "target"
+    target.mkdir()
+    for name in ("README.md", "chat_template.jinja"):
+        (source / name).write_text("theirs")
+        (target / name).write_text("mine")
+    model = load(source, load_in_4bit=True)
+    model.save_low_bit(target)
+    assert (target / "chat_template.jinja").read_text() == "mine"
+    model.save_low_bit(target)
+    assert (target / "README.md").read_text() == "mine"
+    with pytest.raises(RuntimeError, match="empty"):
+        model.save_low_bit("")

@@ -85,7 +85,8 @@ def _move_into(draft: Path, folder: Path) -> None:
         (folder / name).unlink()
     for name in list_files(draft):
         # Without old weights, what is there is a tokenizer that was saved for this model.
-        if name != CONFIG and (old_weights or name not in old):
+        is_kept = name in old and (not old_weights or name.endswith(".md"))
+        if name != CONFIG and not is_kept:
             (draft / name).replace(folder / name)
     (draft / CONFIG).replace(folder / CONFIG)
     flush_names(folder)

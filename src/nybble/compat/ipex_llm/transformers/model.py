@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
 import shutil
 from pathlib import Path
@@ -28,16 +29,20 @@ class LowBitModel(CausalModel):
         Weights that were quantized on load are rounded again from the checkpoint, to the nearest
         GGUF type. Others are copied. Each file appears whole, and the weights last.
         """
-        target, quant = Path(save_directory), self.load_options["quant"]
+        if not os.fspath(save_directory):
+            raise ArgumentError("save_directory is empty. Name a folder.")
+        target, quant = Path(save_directory).expanduser(), self.load_options["quant"]
         with as_the_original(), open_checkpoint(self.source) as checkpoint:
             target.mkdir(parents=True, exist_ok=True)
             copies = _own_files(checkpoint, with_weights=quant == "none")
-            _check_target(target, checkpoint, {path.name for path in copies}, quant)
+            _check_target(target, checkpoint, copies, quant)
+            kept = _kept_files(target)
             with TemporaryDirectory(prefix=".saving-", dir=target) as scratch:
                 draft = Path(scratch, "draft")
                 draft.mkdir()
                 for path in copies:
-                    shutil.copyfile(path, draft / path.name)
+                    if path.name not in kept:
+                        shutil.copyfile(path, draft / path.name)
                 if quant != "none":
                     _write_gguf(checkpoint, GGUF_TYPES[quant], draft / SAVED_GGUF, Path(scratch))
                 for path in sorted(draft.iterdir(), key=lambda path: _is_weights(path.name)):
@@ -59,11 +64,26 @@ def _own_files(checkpoint: Checkpoint, *, with_weights: bool) -> list[Path]:
     return [file for file in files if with_weights or not _is_weights(file.name)]
 
 
-def _check_target(target: Path, checkpoint: Checkpoint, names: set[str], quant: str) -> None:
-    written = names if quant == "none" else {SAVED_GGUF}
-    others = [name for name in folder.list_files(target) if _is_weights(name)]
-    if set(others) - written or target.samefile(checkpoint.path):
+def _check_target(target: Path, checkpoint: Checkpoint, copies: list[Path], quant: str) -> None:
+    """Only an earlier low-bit file is replaced: other weights may be someone's only original."""
+    sources = {path.name: path for path in copies}
+
+    def is_replaceable(name: str) -> bool:
+        if name == SAVED_GGUF:
+            return quant != "none" or name in sources
+        return name in sources and filecmp.cmp(sources[name], target / name, shallow=False)
+
+    weights = filter(_is_weights, folder.list_files(target))
+    if target.samefile(checkpoint.path) or not all(map(is_replaceable, weights)):
         raise ArgumentError(f"{target} holds another model's weights. Save to a new folder.")
+
+
+def _kept_files(target: Path) -> set[str]:
+    """A model card and, where no model was saved before, a tokenizer that was saved for this."""
+    names = set(folder.list_files(target))
+    if any(map(_is_weights, names)):
+        return {name for name in names if name.endswith(".md")}
+    return names - {folder.CONFIG}
 
 
 def _write_gguf(checkpoint: Checkpoint, kind: str, path: Path, scratch: Path) -> None:
