@@ -1,7 +1,9 @@
 """Llama apart from completions and chats. Signatures and ids are llama-cpp-python 0.3.38's."""
 
 import inspect
+import json
 import pickle
+import shutil
 from itertools import islice
 
 import numpy as np
@@ -236,3 +238,23 @@ def test_a_ram_cache_finds_the_longest_prefix_within_its_capacity(llama):
     cache[[9]], cache[[1, 2]], cache[[1, 3]] = states
     assert [9] not in cache
     assert cache[[1, 3, 4]] is states[2]
+
+
+def test_from_pretrained_puts_every_file_in_local_dir(file, monkeypatch, tmp_path):
+    def download(repo_id, name, *, local_dir):
+        return str(shutil.copyfile(file[0], local_dir / name))
+
+    monkeypatch.setattr(hub_client.Repository, "list_files", lambda self: ["a.gguf", "b.bin", "c"])
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    llama = Llama.from_pretrained("a/b", "*.gguf", ["*.bin"], str(tmp_path), vocab_only=True)
+    assert llama.model_path == str(tmp_path / "a.gguf")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.gguf", "b.bin"]
+
+
+@pytest.mark.parametrize(("more", "after"), [({}, b"}"), ({"additionalProperties": True}, b",")])
+def test_a_schema_allows_unlisted_properties_only_if_it_says_so(llama, more, after):
+    schema = {"type": "object", "properties": {"c": {"const": 1}}, "required": ["c"]} | more
+    grammar = LlamaGrammar.from_json_schema(json.dumps(schema))
+    bias = dict.fromkeys(b" \t\n\r", -50.0) | {ord(","): 50.0}
+    reply = llama(PROMPT, grammar=grammar, max_tokens=7, temperature=0, logit_bias=bias)
+    assert reply["choices"][0]["text"].encode() == b'{"c":1' + after

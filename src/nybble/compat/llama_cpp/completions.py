@@ -186,24 +186,26 @@ class _Job:
 
     def chunks(self) -> Iterator[Result]:
         made: list[int] = []
-        offset, reason = len(self._prompt), None
+        offset = len(self._prompt)
         with self._llama._llm.stream(self._tokens, **self._options) as pieces:
-            try:
-                for piece in pieces:
-                    made.append(piece.token)
-                    text = self._whole_characters(piece.text, made)
-                    if piece.logprob is not None:
-                        rows, before = [(piece.token, piece.logprob)], self._tokens[-1:]
-                        table = logprob_table(self._llama, rows, before, offset)
-                        offset += len(table["tokens"][0])
-                        yield self._result(text, table, None)
-                    elif text:
-                        yield self._result(text, None, None)
-                assert pieces._completion is not None
-                reason = pieces._completion.finish_reason
-            finally:
-                if made or reason:
-                    self._remember(made, reason)
+            for piece in pieces:
+                # Not left to a `finally`: an abandoned stream may be collected during later calls.
+                if made:
+                    self._llama._remember(made[-1:], len(self._tokens) + len(made) - 1)
+                else:
+                    self._llama._remember(self._tokens)
+                made.append(piece.token)
+                text = self._whole_characters(piece.text, made)
+                if piece.logprob is not None:
+                    rows, before = [(piece.token, piece.logprob)], self._tokens[-1:]
+                    table = logprob_table(self._llama, rows, before, offset)
+                    offset += len(table["tokens"][0])
+                    yield self._result(text, table, None)
+                elif text:
+                    yield self._result(text, None, None)
+            assert pieces._completion is not None
+            reason = pieces._completion.finish_reason
+        self._remember(made, reason)
         yield self._result("", None, reason)
 
     def _remember(self, made: list[int], reason: str | None) -> None:

@@ -200,8 +200,9 @@ class Evaluation:
 
     def _sampling(self, *, seed: int | None = None, **arguments: Any) -> dict[str, Any]:
         """A completion's options. Without a seed, it derives one from the last."""
-        self.set_seed(_next_seed(self._seed) if seed is None else seed)
-        return self._options(arguments)
+        seed = _next_seed(self._seed) if seed is None else seed
+        self.set_seed(seed)
+        return self._options(arguments | {"seed": seed})  # another thread may set its own
 
     def _options(self, arguments: dict[str, Any], *others: str) -> dict[str, Any]:
         given = {
@@ -209,13 +210,12 @@ class Evaluation:
             for name, value in arguments.items()
             if name not in ("self", *others) and value is not None
         }
-        return sampling_options(
-            n_vocab=self._n_vocab, window=self.last_n_tokens_size, seed=self._seed, **given
-        )
+        given.setdefault("seed", self._seed)
+        return sampling_options(n_vocab=self._n_vocab, window=self.last_n_tokens_size, **given)
 
-    def _remember(self, tokens: Sequence[int]) -> None:
-        self.input_ids[: len(tokens)] = tokens
-        self.n_tokens = len(tokens)
+    def _remember(self, tokens: Sequence[int], start: int = 0) -> None:
+        self.input_ids[start : start + len(tokens)] = tokens
+        self.n_tokens = start + len(tokens)
 
     def _tokens(self) -> list[int]:
         return list(self._input_ids.tolist())
