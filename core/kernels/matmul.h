@@ -30,7 +30,8 @@ void multiply_few(const Matrix& matrix, int strip, const Input& input, int first
     for (int group = 0; group < matrix.n_groups; group += Form::kChunk) {
       const uint8_t* weights = find_block(matrix, 2 * strip + panel, group / shape.n_groups);
       const int n_groups = min(Form::kChunk, matrix.n_groups - group);
-      for (int t = 0; t < n_tokens;) {
+      int t = 0;
+      while (t < n_tokens) {
         const auto run_tile = [&]<int kTokens>() {
           integer_tile<PackedBlock<kLayout>, Form, kPanelVectors, kTokens>(
               weights, matrix.block, n_groups, find_chunk<Form>(input, group, first_token + t),
