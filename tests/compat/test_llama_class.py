@@ -258,3 +258,17 @@ def test_a_schema_allows_unlisted_properties_only_if_it_says_so(llama, more, aft
     bias = dict.fromkeys(b" \t\n\r", -50.0) | {ord(","): 50.0}
     reply = llama(PROMPT, grammar=grammar, max_tokens=7, temperature=0, logit_bias=bias)
     assert reply["choices"][0]["text"].encode() == b'{"c":1' + after
+
+
+def test_unknown_keywords_are_named_once_but_not_those_of_frameworks(file, notices):
+    langchain = {"n_parts": -1, "f16_kv": True, "device": None}
+    load(file[0], vocab_only=True, **langchain, low_vram=False, mul_mat_q=True)
+    assert notices() == []
+    for _ in range(2):
+        load(file[0], vocab_only=True, **langchain, n_context=64, temperature=0)
+    (notice,) = notices()
+    assert "know n_context, temperature," in notice
+
+
+def test_llama_index_can_read_the_context(file):
+    assert load(file[0], n_ctx=256).context_params.n_ctx == 256

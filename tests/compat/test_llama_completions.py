@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.tiny import tiny_gguf
 
-from nybble.compat.llama_cpp import Llama
+from nybble.compat.llama_cpp import Llama, LlamaGrammar
 from nybble.compat.llama_cpp import llama_chat_format as formats
 from nybble.compat.llama_cpp.closed_schemas import closed
 
@@ -208,3 +208,47 @@ def test_named_formats_write_the_originals_prompts(name, prompt):
     roles = ("system", "user", "assistant", "user")
     messages = [{"role": role, "content": text} for role, text in zip(roles, "SUAV", strict=True)]
     assert getattr(formats, f"format_{name}")(messages=messages).prompt == prompt
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"messages": "Hi"},
+        {"messages": USER[0]},
+        {"messages": [{"content": "Hi"}]},
+        {"response_format": "json"},
+        {"response_format": {"schema": SCHEMA}},
+        {"response_format": {"type": "json_schema", "json_schema": SCHEMA}},
+        {"tools": [FUNCTION]},
+        {"tool_choice": {"name": "paint"}, "tools": TOOLS},
+        {"logits_processor": max},
+        {"mirostat_mode": 3},
+        *({name: "1"} for name in ("temperature", "top_k", "top_p", "max_tokens", "seed")),
+    ],
+)
+def test_a_misshapen_argument_is_named_and_harms_no_later_call(llama, given):
+    with pytest.raises(ValueError, match=f"^{next(iter(given))} must be"):
+        llama.create_chat_completion(**{"messages": USER, "max_tokens": 1} | given)
+    llama("xyz", max_tokens=1)
+
+
+def test_a_numpy_seed_starts_the_same_series(llama):
+    def series(seed):
+        return [first(llama("xyz", logit_bias=LETTERS, seed=each)) for each in (seed, None)]
+
+    assert series(np.int64(3)) == series(3)
+
+
+def test_nothing_is_not_a_grammar():
+    with pytest.raises(TypeError, match="GBNF"):
+        LlamaGrammar.from_string(None)
+    with pytest.raises(ValueError, match="null"):
+        LlamaGrammar.from_json_schema("null")
+
+
+def test_a_message_that_the_format_leaves_out_is_named(notices):
+    messages = [{"role": "system", "content": "Be brief"}, *USER]
+    formats.format_chatml(messages)
+    assert notices() == []
+    assert formats.format_mistral_instruct(messages).prompt == "[INST] Hi [/INST]"
+    assert "role 'system'" in notices()[0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from nybble.compat.llama_cpp.completions import Result, logprob_table, new_head,
 from nybble.compat.llama_cpp.llama_grammar import JSON_GBNF, LlamaGrammar
 from nybble.dialogue import prepare_turn
 from nybble.engine.blocking import Stream
-from nybble.errors import OptionError
+from nybble.errors import InputError, OptionError
 from nybble.reporting import say_once
 from nybble.text import NAMED_TEMPLATES, ChatTemplate
 
@@ -57,6 +57,7 @@ def answer(
     **given: Any,
 ) -> Result | Iterator[Result]:
     """Arguments that no completion takes go to the formatter."""
+    messages = _listed(messages)
     options = {name: given.pop(name, default) for name, default in _DEFAULTS.items()}
     given = dict.fromkeys(_TOOL_ARGUMENTS) | given
     n_top = options.pop("top_logprobs")
@@ -86,6 +87,19 @@ def answer(
     return delta_results(result, tool) if options["stream"] else message_result(result, tool)
 
 
+def _listed(messages: Any) -> list[Any]:
+    """What else a message needs is for its formatter to say."""
+    listed = list(messages) if isinstance(messages, Iterable) else [messages]
+    if not all(isinstance(each, Mapping) and "role" in each for each in listed):
+        raise InputError('messages must be a list such as [{"role": "user", "content": "Hi"}].')
+    return listed
+
+
+def _names_function(value: Any) -> bool:
+    function = value.get("function") if isinstance(value, Mapping) else None
+    return isinstance(function, Mapping) and isinstance(function.get("name"), str)
+
+
 def _tools(given: dict[str, Any]) -> tuple[list[Any], Any]:
     """tools and tool_choice, for which functions and function_call are older spellings."""
     tools, choice = given["tools"] or [], given["tool_choice"]
@@ -93,7 +107,12 @@ def _tools(given: dict[str, Any]) -> tuple[list[Any], Any]:
         tools = [{"type": "function", "function": each} for each in given["functions"]]
     if (call := given["function_call"]) is not None:
         choice = {"type": "function", "function": call} if isinstance(call, dict) else call
-    if not isinstance(choice, dict) and choice not in (None, "none", "auto", "required"):
+    if not all(map(_names_function, tools)):
+        raise OptionError(
+            'tools must be a list of dicts such as {"type": "function", "function": {"name": ..., '
+            '"parameters": ...}}, and functions a list of the inner ones.'
+        )
+    if not _names_function(choice) and choice not in (None, "none", "auto", "required"):
         raise OptionError(
             f'tool_choice must be "none", "auto", "required" or a dict such as '
             f'{{"type": "function", "function": {{"name": ...}}}}, not {choice!r}.'
@@ -109,14 +128,16 @@ def _arguments_grammar(tools: list[Any], name: str) -> LlamaGrammar:
 
 
 def _format_grammar(wanted: dict[str, Any] | None) -> LlamaGrammar | None:
-    if wanted is None or wanted["type"] == "text":
-        return None
-    if wanted["type"] == "json_object":
-        return _schema_grammar(wanted.get("schema"))
-    if wanted["type"] == "json_schema":
-        return _schema_grammar(wanted["json_schema"].get("schema"))
+    match wanted:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return _schema_grammar(wanted.get("schema"))
+        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+            return _schema_grammar(schema)
     raise OptionError(
-        f"response_format's type must be text, json_object or json_schema, not {wanted['type']!r}."
+        'response_format must be {"type": "text"}, {"type": "json_object"} with or without a '
+        '"schema", or {"type": "json_schema", "json_schema": {"schema": ...}}.'
     )
 
 

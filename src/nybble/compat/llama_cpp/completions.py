@@ -6,9 +6,10 @@ import time
 import uuid
 import warnings
 from codecs import getincrementaldecoder
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from nybble.engine.checks import whole_number
 from nybble.errors import ContextOverflowError, InputError, OptionError
 
 if TYPE_CHECKING:
@@ -114,8 +115,9 @@ class Completions:
             )
         if n_top is not None and not self._logits_all:
             raise OptionError("logprobs needs a model that was loaded with logits_all=True.")
+        asked = whole_number("max_tokens", max_tokens or 0, -(2**31))
         return {
-            "max_tokens": room if max_tokens is None or max_tokens <= 0 else min(max_tokens, room),
+            "max_tokens": min(asked, room) if asked > 0 else room,
             "logprobs": None if n_top is None else int(n_top),
         }
 
@@ -123,8 +125,10 @@ class Completions:
         if isinstance(prompt, str):
             is_plain = suffix is None
             tokens = self.tokenize(prompt.encode(), add_bos=is_plain, special=is_plain)
-        elif isinstance(prompt, bytes):
-            raise InputError("The prompt must be a str or a list of token ids. Decode the bytes.")
+        elif isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
+            raise InputError(
+                f"The prompt must be a str or a list of token ids, not {type(prompt).__name__}."
+            )
         else:
             tokens = list(prompt)
         if suffix is not None:

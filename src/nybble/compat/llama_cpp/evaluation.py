@@ -82,7 +82,7 @@ class Evaluation:
         return deque(rows, maxlen=1)
 
     def set_seed(self, seed: int) -> None:
-        self._seed = seed
+        self._seed = whole_number("seed", seed, -(2**63))
 
     def reset(self) -> None:
         self.n_tokens = 0
@@ -200,7 +200,7 @@ class Evaluation:
 
     def _sampling(self, *, seed: int | None = None, **arguments: Any) -> dict[str, Any]:
         """A completion's options. Without a seed, it derives one from the last."""
-        seed = _next_seed(self._seed) if seed is None else seed
+        seed = _next_seed(self._seed) if seed is None else whole_number("seed", seed, -(2**63))
         self.set_seed(seed)
         return self._options(arguments | {"seed": seed})  # another thread may set its own
 

@@ -115,9 +115,10 @@ class Llama(Evaluation, Completions, Chats):
         verbose: bool = True,
         **kwargs: Any,
     ) -> None:
-        """Arguments that only tune llama.cpp's speed, and unknown ones, have no effect."""
+        """Arguments that tune llama.cpp's speed have no effect. A notice names unknown ones."""
         arguments = {k: v for k, v in locals().items() if k not in ("self", "kwargs")}
         opening.refuse_unsupported(arguments)
+        opening.name_unknown(kwargs)
         self._arguments = arguments
         self.model_path = os.fspath(model_path)
         self.verbose = verbose
@@ -125,7 +126,7 @@ class Llama(Evaluation, Completions, Chats):
         self.spm_infill = spm_infill
         self.draft_model = draft_model
         self.cache: BaseLlamaCache | None = None
-        self._seed = seed or constants.LLAMA_DEFAULT_SEED
+        self.set_seed(seed or constants.LLAMA_DEFAULT_SEED)
         self._logits_all = logits_all or draft_model is not None
 
         stated = opening.read_metadata(self.model_path)
@@ -149,6 +150,7 @@ class Llama(Evaluation, Completions, Chats):
             n_vocab = self._tokenizer.n_tokens if embedding else llm._settings.n_vocab
             self.n_threads = self.n_threads_batch = llm._settings.threads
         self._start_sequence(context, n_vocab, context if self._logits_all else n_batch)
+        self.context_params = opening.ContextParams(context, self.n_batch)
         self.tokenizer_ = tokenizer or LlamaTokenizer(self)
 
         self.chat_handler = chat_handler
@@ -188,7 +190,9 @@ class Llama(Evaluation, Completions, Chats):
         """The embedding of a text, or a list of them. A text may have `n_batch` tokens."""
         if not self._arguments["embedding"]:
             raise EvaluationError("Embeddings need a Llama that was created with embedding=True.")
-        texts = [input] if isinstance(input, str) else input
+        texts = [input] if isinstance(input, str) else list(input)
+        if not all(isinstance(text, str) for text in texts):
+            raise InputError("input must be a string or a list of strings. Detokenize any ids.")
         sequences = [self.tokenize(text.encode()) for text in texts]
         if not truncate and (longest := max(map(len, sequences), default=0)) > self.n_batch:
             raise InputError(f"Requested tokens ({longest}) exceed batch size of {self.n_batch}")

@@ -13,6 +13,7 @@ from nybble.compat.llama_cpp import chat_layouts
 from nybble.compat.llama_cpp.chat_handling import answer
 from nybble.compat.llama_cpp.completions import Result
 from nybble.errors import InputError, NybbleError, OptionError, TemplateError
+from nybble.reporting import say_once
 from nybble.text.messages import plain_data
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -200,7 +201,15 @@ def _named(
 ) -> ChatFormatter:
     @register_chat_format(name)
     def formatter(messages: list[Any], **kwargs: Any) -> ChatFormatterResponse:
-        return ChatFormatterResponse(write(chat_layouts.turns_of(messages)), stop)
+        turns = chat_layouts.turns_of(messages)
+        prompt = write(turns)
+        for role, content in turns:
+            if content not in prompt:
+                say_once(
+                    f"the chat format {name!r} has no place for a message of the role {role!r}, "
+                    "so the model does not see it. Put its text into a user message."
+                )
+        return ChatFormatterResponse(prompt, stop)
 
     return formatter
 

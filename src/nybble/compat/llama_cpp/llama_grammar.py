@@ -26,10 +26,15 @@ class LlamaGrammar:
     """It is compiled, and any fault in it reported, when a call first uses it."""
 
     def __init__(self, *args: Any, _grammar: str, _is_schema: bool = False, **kwargs: Any) -> None:
+        if not isinstance(_grammar, str | bytes):
+            fix = "Pass json.dumps(schema)." if _is_schema else "Pass its GBNF text."
+            raise TypeError(f"A grammar is made from text, not {type(_grammar).__name__}. {fix}")
         self._grammar = _grammar
-        self._options = (
-            {"json_schema": closed(json.loads(_grammar))} if _is_schema else {"grammar": _grammar}
-        )
+        self._options: dict[str, Any] = {"grammar": _grammar}
+        if _is_schema:
+            if (schema := json.loads(_grammar)) is None:  # LLM would take it for no schema
+                raise InputError("null is not a JSON schema. For any JSON, give {}.")
+            self._options = {"json_schema": closed(schema)}
 
     @classmethod
     def from_string(cls, grammar: str, verbose: bool = True) -> LlamaGrammar:

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nybble.checkpoints.gguf import read_gguf
 from nybble.compat.llama_cpp import llama_cpp as constants
+from nybble.engine.checks import whole_number
 from nybble.errors import InputError, NybbleError, OptionError
 from nybble.llm import LLM
 from nybble.loading import check_options, load
@@ -42,6 +43,17 @@ _FIXED: dict[str, tuple[object, ...]] = {
     "type_k": tuple(_KV_TYPES),
     "type_v": tuple(_KV_TYPES),
 }
+# Older releases took these for speed, or for what a GGUF file states. LangChain still sends two.
+_RETIRED = frozenset(
+    ["n_parts", "f16_kv", "low_vram", "mul_mat_q", "rpc_servers", "n_gqa", "rms_norm_eps"]
+)
+
+
+class ContextParams(NamedTuple):
+    """The sizes that frameworks read back from `Llama.context_params`."""
+
+    n_ctx: int
+    n_batch: int
 
 
 class AdaptedLLM(LLM):
@@ -84,6 +96,16 @@ def as_strings(metadata: Mapping[str, Any]) -> dict[str, str]:
     return {k: spellings[type(v)](v) for k, v in metadata.items() if type(v) in spellings}
 
 
+def name_unknown(keywords: Mapping[str, Any]) -> None:
+    """Wrappers pass None for what their user left unset."""
+    unknown = [k for k, value in keywords.items() if k not in _RETIRED and value is not None]
+    if unknown:
+        say_once(
+            f"Llama() does not know {', '.join(sorted(unknown))}, and goes on without. Check the "
+            "spelling. Settings such as temperature go to each call."
+        )
+
+
 def refuse_unsupported(arguments: Mapping[str, Any]) -> None:
     for name, allowed in _FIXED.items():
         if arguments[name] not in allowed:
@@ -123,15 +145,17 @@ def choose_context(n_ctx: int, trained: int | None) -> int:
 
 
 def load_options(arguments: Mapping[str, Any], context: int) -> dict[str, Any]:
-    threads = arguments["n_threads"]
+    threads, n_layers = (
+        whole_number(name, arguments[name] or 0, -(2**31)) for name in ("n_threads", "n_gpu_layers")
+    )
     options = {
         "quant": "none",
         "context": context,
         "kv": _KV_TYPES[arguments["type_k"]],
-        "threads": threads if threads and threads > 0 else None,
+        "threads": threads if threads > 0 else None,
         "speculate": None if arguments["draft_model"] is None else "lookup",
     }
-    if (n_layers := arguments["n_gpu_layers"]) and not arguments["vocab_only"]:
+    if n_layers and not arguments["vocab_only"]:
         from nybble.compat.devices import gpu_options
 
         options |= gpu_options("Llama with n_gpu_layers", max(n_layers, -1))

@@ -78,6 +78,16 @@ def sampling_options(
 ) -> dict[str, Any]:
     """For one reply. `tfs_z` and `penalize_nl` have no effect in llama-cpp-python either."""
     seed &= LLAMA_DEFAULT_SEED
+    top_k = whole_number("top_k", top_k, -(2**31))
+    temperature = number("temperature", temperature, -_LARGEST, _LARGEST)
+    top_p = number("top_p", top_p, 0, _LARGEST)
+    min_p = number("min_p", min_p, -_LARGEST, 1)
+    typical_p = number("typical_p", typical_p, -_LARGEST, _LARGEST)
+    mirostat_mode = whole_number("mirostat_mode", mirostat_mode or 0, 0, 2)
+    if logits_processor and not isinstance(logits_processor, Iterable):
+        raise OptionError("logits_processor must be a list. Use LogitsProcessorList([...]).")
+    if stopping_criteria and not callable(stopping_criteria):
+        raise OptionError("stopping_criteria must be callable. Use StoppingCriteriaList([...]).")
     unfiltered = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
     options: dict[str, Any] = {
         "temperature": temperature,
