@@ -12,7 +12,7 @@ import torch
 from safetensors.numpy import load_file
 from support.reference import random_tokens, reference_logits, relative_error
 from support.tiny import edit_json, tiny_llama, write_safetensors
-from transformers import AutoTokenizer, TextStreamer
+from transformers import AutoTokenizer, GenerationConfig, TextStreamer
 
 from nybble.compat.awq import AutoAWQForCausalLM, calibration
 
@@ -206,3 +206,20 @@ def test_loading_raises_the_types_that_scripts_catch(source, saved, tmp_path):
         AutoAWQForCausalLM.from_quantized(source)
     with pytest.raises(TypeError, match="rope_theta"):
         AutoAWQForCausalLM.from_quantized(saved, rope_theta=5)
+
+
+def test_saving_keeps_a_config_that_is_not_an_awq_models(model, tmp_path):
+    (tmp_path / "config.json").write_text('{"port": 80}')
+    with pytest.raises(FileExistsError, match="of its own"):
+        model.save_quantized(tmp_path)
+    assert (tmp_path / "config.json").read_text() == '{"port": 80}'
+
+
+def test_generation_settings_are_saved_and_go_with_their_model(model, source, tmp_path):
+    changed = AutoAWQForCausalLM.from_pretrained(source)
+    changed.model.generation_config.max_new_tokens = 2
+    changed.quantize(calib_data=TEXTS, **SMALL, max_calib_samples=2)
+    changed.save_quantized(tmp_path)
+    assert GenerationConfig.from_pretrained(tmp_path).max_new_tokens == 2
+    model.save_quantized(tmp_path)
+    assert not (tmp_path / "generation_config.json").exists()

@@ -147,3 +147,19 @@ def test_saving_keeps_the_users_tokenizer_and_model_card(tmp_path):
     assert (target / "README.md").read_text() == "mine"
     with pytest.raises(RuntimeError, match="empty"):
         model.save_low_bit("")
+
+
+def test_saving_keeps_a_config_that_is_not_the_models(folder, tmp_path):
+    (tmp_path / "config.json").write_text('{"port": 80}')
+    with pytest.raises(RuntimeError, match="of its own"):
+        load(folder).save_low_bit(tmp_path)
+    assert (tmp_path / "config.json").read_text() == '{"port": 80}'
+
+
+def test_generation_settings_are_saved_and_go_with_their_model(folder, tmp_path):
+    changed = load(folder, load_in_4bit=True)
+    changed.generation_config.max_new_tokens = 2
+    changed.save_low_bit(tmp_path)
+    assert AutoModelForCausalLM.load_low_bit(tmp_path).generate(IDS).shape == (1, 42)
+    load(folder, load_in_4bit=True).save_low_bit(tmp_path)
+    assert not (tmp_path / "generation_config.json").exists()

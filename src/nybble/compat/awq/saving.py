@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from nybble.checkpoints.folder import CONFIG, choose_weights, list_files
+from nybble.checkpoints.folder import CONFIG, GENERATION_CONFIG, choose_weights, list_files
 from nybble.checkpoints.locate import locate
 from nybble.checkpoints.shards import read_shards
 from nybble.compat.awq.models._config import read_settings
@@ -22,8 +22,17 @@ _OUR_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([KMGT])(I?)B\s*")
 
 
-def save(model: Path, folder: Path, shard_size: str | int, sources: Iterable[Path]) -> None:
-    """`folder` may hold a tokenizer or an earlier AWQ model, but none of `sources`."""
+def save(
+    model: Path,
+    folder: Path,
+    shard_size: str | int,
+    sources: Iterable[Path],
+    amend: Callable[[Path], None],
+) -> None:
+    """`folder` may hold a tokenizer or an earlier AWQ model, but none of `sources`.
+
+    `amend` is given the copy before it takes its place.
+    """
     shard_bytes = _read_size(shard_size)
     folder = Path(os.path.realpath(folder))
     exists = folder.exists()
@@ -34,6 +43,8 @@ def save(model: Path, folder: Path, shard_size: str | int, sources: Iterable[Pat
     with TemporaryDirectory(prefix=".nybble-", dir=home) as scratch:
         draft = Path(scratch, "model")
         _copy(model, draft, shard_bytes)
+        amend(draft)
+        flush(draft)
         if exists:
             _move_into(draft, folder)
         else:
@@ -63,6 +74,8 @@ def _check_replaceable(folder: Path, sources: Iterable[Path]) -> None:
             f"{folder} holds weights that are not a whole AWQ model. Delete them, or choose "
             "another save_dir."
         )
+    if CONFIG in names and read_settings(folder) is None:
+        raise FileExistsError(f"{folder} has a {CONFIG} of its own. Choose another save_dir.")
 
 
 def _copy(model: Path, draft: Path, shard_bytes: int) -> None:
@@ -73,7 +86,6 @@ def _copy(model: Path, draft: Path, shard_bytes: int) -> None:
     for name in list_files(location.path):
         if not _WEIGHTS.fullmatch(name):
             shutil.copyfile(location.path / name, draft / name)
-    flush(draft)
 
 
 def _move_into(draft: Path, folder: Path) -> None:
@@ -83,6 +95,8 @@ def _move_into(draft: Path, folder: Path) -> None:
     (folder / CONFIG).unlink(missing_ok=True)
     for name in old_weights:
         (folder / name).unlink()
+    if old_weights:  # the new model may have none to put in its place
+        (folder / GENERATION_CONFIG).unlink(missing_ok=True)
     for name in list_files(draft):
         # Without old weights, what is there is a tokenizer that was saved for this model.
         is_kept = name in old and (not old_weights or name.endswith(".md"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -46,6 +47,12 @@ def generation_config(checkpoint: Checkpoint) -> Any:
     config = transformers.GenerationConfig()
     vars(config).update(stated)
     return config
+
+
+def save_if_changed(config: Any, checkpoint: Checkpoint, folder: Path) -> None:
+    """Write a generation config into `folder`, unless it is still the checkpoint's."""
+    if (text := config.to_json_string()) != generation_config(checkpoint).to_json_string():
+        (folder / GENERATION_CONFIG).write_text(text, encoding="utf-8")
 
 
 def _stated(checkpoint: Checkpoint, name: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from nybble.compat.awq.models._config import AwqConfig, read_settings
 from nybble.compat.awq.quantizing import quantize
 from nybble.compat.awq.saving import save
 from nybble.compat.causal import CausalModel
+from nybble.compat.causal.configs import save_if_changed
 from nybble.engine.checks import whole_number
 
 _MOST_SAMPLES = _MOST_TOKENS = 2**24
@@ -115,6 +117,7 @@ class BaseAWQForCausalLM:
             raise
         weakref.finalize(model, shutil.rmtree, home, ignore_errors=True)
         model._device_options = self.model._device_options
+        model.generation_config = self.model.generation_config
         self.model, self._path = model, home / "model"
         self.quant_config, self.is_quantized = config, True
 
@@ -135,4 +138,5 @@ class BaseAWQForCausalLM:
         if not os.fspath(save_dir):
             raise ValueError("save_dir is empty. Name a folder.")
         sources = [path if path.is_dir() else path.parent for path in (self._source, self._path)]
-        save(self._path, Path(save_dir).expanduser(), shard_size, sources)
+        amend = partial(save_if_changed, self.model.generation_config, self.model._checkpoint)
+        save(self._path, Path(save_dir).expanduser(), shard_size, sources, amend)

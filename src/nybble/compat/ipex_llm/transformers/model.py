@@ -12,7 +12,7 @@ import numpy as np
 
 from nybble.checkpoints import Checkpoint, folder, gguf, open_checkpoint
 from nybble.compat.causal import CausalModel
-from nybble.compat.causal.configs import SAVED_GGUF
+from nybble.compat.causal.configs import SAVED_GGUF, save_if_changed
 from nybble.compat.ipex_llm.errors import ArgumentError, as_the_original
 from nybble.compat.ipex_llm.low_bits import GGUF_TYPES
 from nybble.machine.files import flush
@@ -43,8 +43,10 @@ class LowBitModel(CausalModel):
                 for path in copies:
                     if path.name not in kept:
                         shutil.copyfile(path, draft / path.name)
+                save_if_changed(self.generation_config, checkpoint, draft)
                 if quant != "none":
                     _write_gguf(checkpoint, GGUF_TYPES[quant], draft / SAVED_GGUF, Path(scratch))
+                _drop_earlier_settings(target, draft)
                 for path in sorted(draft.iterdir(), key=lambda path: _is_weights(path.name)):
                     flush(path)
                     path.replace(target / path.name)
@@ -73,9 +75,20 @@ def _check_target(target: Path, checkpoint: Checkpoint, copies: list[Path], quan
             return quant != "none" or name in sources
         return name in sources and filecmp.cmp(sources[name], target / name, shallow=False)
 
-    weights = filter(_is_weights, folder.list_files(target))
+    names = folder.list_files(target)
+    weights = list(filter(_is_weights, names))
     if target.samefile(checkpoint.path) or not all(map(is_replaceable, weights)):
         raise ArgumentError(f"{target} holds another model's weights. Save to a new folder.")
+    if not weights and folder.CONFIG in names and not is_replaceable(folder.CONFIG):
+        raise ArgumentError(f"{target} has a {folder.CONFIG} of its own. Save to a new folder.")
+
+
+def _drop_earlier_settings(target: Path, draft: Path) -> None:
+    """Those of a low-bit file that is being replaced would be read as the new model's."""
+    if (draft / SAVED_GGUF).exists() and (target / SAVED_GGUF).exists():
+        for name in (folder.CONFIG, folder.GENERATION_CONFIG):
+            if not (draft / name).exists():
+                (target / name).unlink(missing_ok=True)
 
 
 def _kept_files(target: Path) -> set[str]:
