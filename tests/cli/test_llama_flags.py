@@ -66,8 +66,16 @@ def test_grammars_and_schemas(answer, tmp_path, encoding):
     assert json.loads(answer("-p", "Hi", "-j", schema)) == [1]
 
 
-def test_a_system_prompt_file(answer, tmp_path):
-    (tmp_path / "system").write_bytes(b"Be brief.\r\n")
+@pytest.mark.parametrize("flag", ["-sysf", "--grammar-file", "-jf"])
+def test_a_blank_file_is_named(answer, tmp_path, flag):
+    (tmp_path / "blank").write_bytes(b"\r\n")
+    with pytest.raises(InputError, match="blank is empty"):
+        answer("-p", "Hi", flag, tmp_path / "blank")
+
+
+@pytest.mark.parametrize("ending", [b"\r\n", b"\n  \n"])
+def test_a_system_prompt_file(answer, tmp_path, ending):
+    (tmp_path / "system").write_bytes(b"Be brief." + ending)
     greedy = ("-p", "Hi", "--temp", 0, "-n", 20)
     assert answer(*greedy, "-sysf", tmp_path / "system") == answer(*greedy, "-sys", "Be brief.")
     with pytest.raises(InputError, match="empty"):

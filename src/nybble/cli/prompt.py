@@ -19,14 +19,10 @@ _CONTROLS = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 
 def gather_prompt(text: str | None, file: str | None, *, raw: bool, escape: bool) -> str | None:
     """The whole prompt, or None if there is none and a person is at the terminal."""
-    from nybble.text import read_text_file
-
     if text is not None and file is not None:
         raise click.UsageError("Give the prompt with -p or with -f, not both.")
     if file is not None and file != "-":
-        text = _trim(read_text_file(file), raw)
-        if not text:
-            raise InputError(f"{file} is empty. Write the prompt in it.")
+        text = read_filled_file(file, "prompt", raw=raw)
     if escape and text:
         text = expand_escapes(text)
     piped = ""
@@ -39,6 +35,15 @@ def gather_prompt(text: str | None, file: str | None, *, raw: bool, escape: bool
     if not piped and not text:
         raise click.UsageError("There is no prompt. Give one with -p, -f or a pipe.")
     return "\n\n".join(part for part in (text, piped) if part)
+
+
+def read_filled_file(file: str, what: str, *, raw: bool = False) -> str:
+    """Without blank lines around it, unless `raw`. Raises `InputError` if nothing is left."""
+    from nybble.text import read_text_file
+
+    if not (text := _trim(read_text_file(file), raw)):
+        raise InputError(f"{file} is empty. Write the {what} in it.")
+    return text
 
 
 def expand_escapes(text: str) -> str:

@@ -12,7 +12,7 @@ from click import Option
 
 from nybble.cli import options
 from nybble.cli.llama_flags import only_one
-from nybble.cli.prompt import expand_escapes, repair_text
+from nybble.cli.prompt import expand_escapes, read_filled_file, repair_text
 from nybble.errors import OptionError
 
 FLAGS = (
@@ -62,15 +62,13 @@ def _read_biases(texts: tuple[str, ...]) -> dict[int, float]:
 
 
 def _read_form(flags: Mapping[str, Any]) -> dict[str, Any]:
-    from nybble.text import read_text_file
-
     names = ("grammar", "grammar_file", "json_schema", "json_schema_file")
     only_one({f"--{name.replace('_', '-')}": flags[name] for name in names})
     grammar, grammar_file, schema, schema_file = (flags[name] for name in names)
     if grammar_file is not None:
-        grammar = read_text_file(grammar_file)
+        grammar = read_filled_file(grammar_file, "grammar", raw=True)
     if schema_file is not None:
-        schema = read_text_file(schema_file)
+        schema = read_filled_file(schema_file, "schema", raw=True)
     if schema is None:
         return {} if grammar is None else {"grammar": grammar}
     source = schema_file or "-j"

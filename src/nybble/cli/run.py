@@ -9,8 +9,8 @@ import click
 
 from nybble.cli import llama_flags, options, reply_flags, terminal
 from nybble.cli.progress import progress_bars
-from nybble.cli.prompt import gather_prompt, repair_text
-from nybble.errors import InputError, OptionError
+from nybble.cli.prompt import gather_prompt, read_filled_file, repair_text
+from nybble.errors import OptionError
 
 if TYPE_CHECKING:
     from nybble.llm import LLM
@@ -102,12 +102,8 @@ run.params += [*options.GENERATION, *reply_flags.FLAGS, *options.LOAD, *llama_fl
 
 
 def _read_system_prompt(text: str | None, file: str | None) -> str | None:
-    from nybble.text import read_text_file
-
     llama_flags.only_one({"-sys": text, "-sysf": file})
-    if file is not None and not (text := read_text_file(file).strip("\n")):
-        raise InputError(f"{file} is empty. Write the system message in it.")
-    return text
+    return text if file is None else read_filled_file(file, "system message")
 
 
 def _explain_missing_template(system_prompt: str | None, converse: bool) -> None:
