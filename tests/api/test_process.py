@@ -93,8 +93,8 @@ def test_a_storm_of_interrupts_leaves_the_model_right(python, folder):
         other = llm.generate("Other", max_tokens=400, ignore_eos=True).tokens
         bystander, read = llm.stream("Other", max_tokens=400, ignore_eos=True), []
 
-        def interrupt(*_):
-            if armed:
+        def interrupt(_, frame):
+            if armed and frame.f_globals is not globals():  # Python 3.10 strikes in `except` too
                 raise KeyboardInterrupt
 
         signal.signal(signal.SIGALRM, interrupt)
@@ -103,12 +103,26 @@ def test_a_storm_of_interrupts_leaves_the_model_right(python, folder):
                 armed = True
                 signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3), 5e-5)
                 llm.generate([rng.randrange(3) for _ in range(70)], ignore_eos=True)
-                armed = False
             except KeyboardInterrupt:
+                pass
+            finally:
                 armed = False
-            signal.setitimer(signal.ITIMER_REAL, 0)
+                signal.setitimer(signal.ITIMER_REAL, 0)
             read.append(next(bystander).token)
         assert (text(), read) == (expected, other)
+    """
+    python(SETUP + script, folder)
+
+
+def test_a_thread_takes_up_a_turn_that_an_interrupt_made_it_leave(python, folder):
+    script = """
+        llm = LLM(sys.argv[1], threads=2)
+        expected, engine = text(), llm._model.engine
+        engine._turn[0] = threading.get_ident()
+        assert text() == expected
+        engine._turn[0] = threading.get_ident()
+        llm.close()
+        assert engine._scheduler is None
     """
     python(SETUP + script, folder)
 

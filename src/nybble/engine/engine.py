@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 import time
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from threading import Lock, Thread, current_thread, get_ident
+from types import FrameType
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -157,7 +159,7 @@ class Engine:
             scheduler.stopping = True
         for call in [*self._sleepers.copy(), *self._awaited.copy()]:
             call.ring()
-        if self._turn.get(_HOLDER) == get_ident():
+        if self._turn.get(_HOLDER) == get_ident() and self._is_inside_turn(sys._getframe()):
             return
         while self._scheduler is not None:
             if not self._take_turn(None, step=False):
@@ -167,7 +169,7 @@ class Engine:
 
     def _take_turn(self, driver: Call | None, *, step: bool) -> bool:
         turn, me = self._turn, get_ident()
-        if turn:
+        if turn and (turn.get(_HOLDER) != me or self._is_inside_turn(sys._getframe().f_back)):
             return False
         try:
             if turn.setdefault(_HOLDER, me) != me:
@@ -185,7 +187,7 @@ class Engine:
             del turn[_HOLDER]
         except BaseException:
             # No calls here: Python delivers signals at calls, and a second Ctrl-C would leave the
-            # turn taken for good.
+            # turn taken. 3.10 delivers them anywhere, so a thread takes up a turn that it left.
             try:
                 if turn[_HOLDER] == me:
                     del turn[_HOLDER]
@@ -193,6 +195,13 @@ class Engine:
                 pass
             raise
         return True
+
+    def _is_inside_turn(self, frame: FrameType | None) -> bool:
+        while frame is not None:
+            if frame.f_code is Engine._take_turn.__code__ and frame.f_locals["self"] is self:
+                return True
+            frame = frame.f_back
+        return False
 
     def _settle(self) -> None:
         """Do what was left for the holder of the turn, and pass the turn on."""
