@@ -45,7 +45,7 @@ def test_a_stand_in_for_the_weights_is_called_what_it_is(file, data, message):
         (LFS_POINTER, "Git LFS pointer"),
         (HTML_PAGE, "HTML page"),
         (b"", "not valid JSON"),
-        (b'{"a": 1,\n}', "not valid JSON.*line 2"),
+        (b'{"a": 1,\n"b"}', "not valid JSON.*line 2"),
         (b'{"a": "\xff"}', "not valid JSON"),
         (b"[]", "not a JSON object"),
     ],

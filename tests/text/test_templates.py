@@ -54,8 +54,15 @@ def published_source(name):
 
 
 def reference(theirs, source, messages, *, tokenize=False, **variables):
+    # The last transformers for Python 3.10 leaves this renaming to its caller.
+    renamed = [
+        each | dict.fromkeys(("reasoning_content", "thinking"), each["reasoning"])
+        if "reasoning" in each
+        else each
+        for each in messages
+    ]
     return theirs.apply_chat_template(
-        messages,
+        renamed,
         chat_template=source,
         add_generation_prompt=True,
         tokenize=tokenize,

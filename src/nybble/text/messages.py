@@ -63,9 +63,9 @@ def _checked(message: object, where: str) -> dict[str, Any]:
     elif "tool_calls" not in fields:
         raise InputError(f"{where} has no 'content'. Write it like {_EXAMPLE}.")
     # Templates read earlier reasoning under either of two names.
-    reasoning = next((fields[key] for key in _REASONING_KEYS if key in fields), None)
-    if reasoning is not None:
-        fields = {"thinking": reasoning, **fields, "reasoning_content": reasoning}
+    if given := [fields[key] for key in _REASONING_KEYS if key in fields]:
+        fields["reasoning_content"] = given[0]
+        fields.setdefault("thinking", given[0])
     return fields
 
 
