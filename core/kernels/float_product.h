@@ -38,9 +38,14 @@ NYBBLE_INLINE void with_count(int n, Visit visit) {
 // The size of the next tile when `n` items are cut into as few and as equal tiles as possible.
 constexpr int next_tile(int n, int largest) { return divide_up(n, divide_up(n, largest)); }
 
-// Prefetching never faults, so the address may lie outside any object.
+enum class Cache { kL2 = 2, kL1 = 3 };  // the compilers' numbers
+
+// Prefetching never faults, so the address may lie outside any object. Lines from memory go to L2,
+// which can have more of them on their way: on Zen 4, decoding is up to a third faster than by L1.
+template <Cache kCache = Cache::kL2>
 NYBBLE_INLINE void prefetch(const void* base, size_t n_bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + n_bytes));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + n_bytes), 0,
+                     static_cast<int>(kCache));
 }
 
 constexpr int kStripVectors = kStripRows / kLanes;

@@ -9,7 +9,7 @@ namespace nybble::NYBBLE_ISA {
 
 constexpr int kPanelVectors = kPanelRows / kLanes;
 constexpr int kVectorBytes = 4 * kLanes;
-constexpr int kPrefetchBytes = 4096;
+constexpr int kPrefetchBytes = 8192;  // half of it loses most of the gain from L2
 
 NYBBLE_INLINE Floats signed_byte(Words four, int byte) {
   return to_floats((Ints)(four << (24 - 8 * byte)) >> 24);

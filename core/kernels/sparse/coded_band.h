@@ -28,10 +28,11 @@ template <int kBits, bool kHasTable>
 NYBBLE_NOINLINE void add_quad(const Band& band, const int32_t* inputs, int n_ahead,
                               const int8_t* codes, const uint8_t* table_bytes,
                               uint32_t* __restrict dots) {
-  const uint8_t *runs[4], *upcoming[4];
+  const uint8_t *runs[4], *next[4], *upcoming[4];
   NYBBLE_UNROLL
   for (int i = 0; i < 4; ++i) {
     runs[i] = band.run(inputs[i]);
+    next[i] = band.run(inputs[4 + i]);
     upcoming[i] = band.run(inputs[n_ahead + i]);
   }
   const Words x = load_splat(codes), table = load<Words>(table_bytes);
@@ -45,7 +46,10 @@ NYBBLE_NOINLINE void add_quad(const Band& band, const int32_t* inputs, int n_ahe
     for (int plane = 0; plane < (kBits == 4 ? 4 : kQuadsPerGroup); ++plane) {
       NYBBLE_UNROLL
       for (int i = 0; i < 4; ++i) {
-        if (plane < kBits) prefetch(upcoming[i], byte + plane * kLineBytes);
+        if (plane < kBits) {
+          prefetch(upcoming[i], byte + plane * kLineBytes);
+          prefetch<Cache::kL1>(next[i], byte + plane * kLineBytes);
+        }
       }
       NYBBLE_KEEP_LOOP
       for (int v = 0; v < kPanelVectors; ++v) {

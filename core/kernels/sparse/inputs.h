@@ -72,7 +72,7 @@ static void list_inputs(const Rows& row, const Matrix& matrix, InputList& list) 
 // How far down the list a band's product asks for runs. Four runs are read side by side, which
 // keeps the CPU's own prefetcher out of the gaps between them.
 NYBBLE_INLINE int inputs_ahead(const Band& band) {
-  constexpr int kAheadBytes = 8192;
+  constexpr int kAheadBytes = 16384;
   return min(kSpareInputs, round_up(divide_up(kAheadBytes, int(band.run_bytes)), 4));
 }
 
