@@ -10,7 +10,7 @@ import numpy as np
 
 from nybble import _core
 from nybble.backends.cpu.cache import head_size
-from nybble.backends.gpu.memory import MAX_ROWS, Dispatch, GpuBuffer, MemoryPlan, Shader, row_stride
+from nybble.backends.gpu.memory import Dispatch, GpuBuffer, MemoryPlan, Shader, row_stride
 from nybble.backends.gpu.steps import StepLayout
 from nybble.backends.gpu.wgsl import reduction, shader, uniform
 from nybble.models.operations import Attend, Buffer, Rope, StoreKV
@@ -55,7 +55,7 @@ class Cache:
     def attend(self, op: Attend) -> list[Dispatch]:
         memory, slot = self._memory, op.slot
         group_heads, most_splits = op.n_heads // slot.n_kv_heads, min(_MOST_SPLITS, self._n_pages)
-        grids, most_workgroups = _grids(slot.n_kv_heads, group_heads, most_splits)
+        grids, most_workgroups = _grids(slot.n_kv_heads, group_heads, most_splits, memory.max_rows)
         partials = memory.scratch("attention", most_workgroups * (head_size(slot) + 2) * 16)
         scoring = uniform(
             memory,
@@ -141,14 +141,14 @@ class Cache:
 
 @cache
 def _grids(
-    n_kv_heads: int, group_heads: int, most_splits: int
+    n_kv_heads: int, group_heads: int, most_splits: int, max_rows: int
 ) -> tuple[dict[int, tuple[int, int, int]], int]:
     """(splits, KV heads, tiles) for each number of rows, and the largest product.
 
     The context's length plays no part, so a step can be encoded before it is known.
     """
     grids = {}
-    for n_rows in range(1, MAX_ROWS + 1):
+    for n_rows in range(1, max_rows + 1):
         n_tiles = -(-n_rows * group_heads // _TILE_QUERIES)
         n_splits = max(1, min(most_splits, _ENOUGH_WORKGROUPS // (n_kv_heads * n_tiles)))
         grids[n_rows] = n_splits, n_kv_heads, n_tiles

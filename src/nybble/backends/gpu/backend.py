@@ -17,7 +17,7 @@ from nybble.backends.cpu.layouts import Storages
 from nybble.backends.gpu.adapters import Adapter, is_forked
 from nybble.backends.gpu.compiling import MAX_LOGIT_ROWS, Program, compile_plan
 from nybble.backends.gpu.device import Commands, Copy, Device, never
-from nybble.backends.gpu.memory import MAX_ROWS, Dispatch, row_stride
+from nybble.backends.gpu.memory import Dispatch, row_stride
 from nybble.backends.gpu.stateless import Stateless
 from nybble.backends.gpu.steps import cut_by_outputs
 from nybble.backends.gpu.uploading import upload
@@ -80,7 +80,6 @@ class GpuBackend(Stateless):
 
     page_tokens = _core.PAGE_TOKENS
     segment_tokens = _core.SEGMENT_TOKENS
-    max_step_tokens = MAX_ROWS
     max_logit_rows = MAX_LOGIT_ROWS
     is_sparse = False
 
@@ -110,6 +109,7 @@ class GpuBackend(Stateless):
         self._hidden, self.hidden_size = plan.hidden, plan.hidden.width if plan.hidden else 0
         page_bytes = sum(bank.page_bytes for bank in program.banks if 0 in bank.pages)
         self.groups: Sequence[CacheGroup] = [CacheGroup(page_bytes)] if page_bytes else []
+        self.max_step_tokens = program.memory.max_rows
         self.n_dispatches = 0  # in all steps so far
         self._program, self._exported = program, {*exported, plan.hidden}
         self._selects_rows = plan.row_selection is not None
@@ -273,7 +273,7 @@ class GpuBackend(Stateless):
         self, chunks: Sequence[Chunk], logits: Rows, n_rows: int, n_wanted: int
     ) -> None:
         """Refuse a malformed step, on which a shader would not fail but compute nonsense."""
-        if not 0 < n_rows <= MAX_ROWS or n_wanted > self.max_logit_rows:
+        if not 0 < n_rows <= self.max_step_tokens or n_wanted > self.max_logit_rows:
             raise ValueError(f"A step cannot have {n_rows} tokens and {n_wanted} rows of logits.")
         if self._program.logits_writer is not None and len(logits) < n_wanted:
             raise ValueError("There is no room for the step's logits.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from nybble.backends.base import USUAL_STEP_TOKENS
 from nybble.backends.cpu.layouts import Storages
 from nybble.backends.gpu import products, rowwise
 from nybble.backends.gpu.attention import Bank, Cache
@@ -126,9 +127,16 @@ def compile_plan(
     check_layouts(storages)
     operations = plan.operations
     cached = [op for op in operations if isinstance(op, ops.StoreKV | ops.Attend)]
-    layout = StepLayout((op.rope for op in cached if op.rope), n_pages if cached else 0)
+    max_rows = plan.max_rows or USUAL_STEP_TOKENS
+    layout = StepLayout((op.rope for op in cached if op.rope), n_pages if cached else 0, max_rows)
     memory = MemoryPlan(
-        capabilities, storages, activations == "int8", layout.all_rows, plan.logits, MAX_LOGIT_ROWS
+        capabilities,
+        storages,
+        activations == "int8",
+        layout.all_rows,
+        plan.logits,
+        MAX_LOGIT_ROWS,
+        max_rows,
     )
     cache = Cache(memory, layout, kv, n_pages)
     logits_writer = _find_logits_writer(plan)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from importlib.resources import files
 from typing import Literal
 
 import numpy as np
@@ -14,16 +15,10 @@ from nybble.checkpoints.tensor import Tensor
 from nybble.errors import ResourceError
 from nybble.models.operations import Buffer
 
-MAX_ROWS = 256  # tokens in a step
+ANY_ROWS = range(1, 1 << 16)  # Every adapter can give each of this many rows a workgroup.
 
 # The struct in `MemoryPlan.rows`, for a read-only storage binding.
-ROWS_WGSL = f"""
-struct Rows {{
-  count: u32,
-  tokens: array<u32, {MAX_ROWS}>,
-  positions: array<u32, {MAX_ROWS}>,
-}}
-"""
+ROWS_WGSL = (files("nybble.backends.gpu") / "shaders" / "rows.wgsl").read_text(encoding="utf-8")
 
 
 class OutOfGpuMemory(ResourceError):
@@ -86,7 +81,7 @@ class Dispatch:
     shader: Shader
     bindings: tuple[GpuBuffer, ...]  # group 0, in order; the shader must use them all
     workgroups: Callable[[int], tuple[int, int, int]]  # from the number of rows
-    row_counts: range = range(1, MAX_ROWS + 1)  # it runs only with this many rows
+    row_counts: range = ANY_ROWS  # it runs only with this many rows
 
 
 def row_stride(width: int) -> int:
@@ -104,11 +99,12 @@ class MemoryPlan:
     rows: GpuBuffer  # the live rows; SelectOutputRows replaces it
     logits: Buffer
     max_logit_rows: int
+    max_rows: int  # tokens in a step
     _shared: dict[Hashable, GpuBuffer] = field(default_factory=dict)
 
     def buffer(self, buffer: Buffer) -> GpuBuffer:
         """The place of a Plan's buffer, as float32 values, [rows][row_stride(width)]."""
-        n_rows = self.max_logit_rows if buffer == self.logits else MAX_ROWS
+        n_rows = self.max_logit_rows if buffer == self.logits else self.max_rows
         # Each layer has its own number of hot neurons. Buffers of one name can share their memory
         # whatever their widths, as long as they have no padding that must stay zero.
         key = buffer if buffer.width % 32 else ("unpadded", buffer.name)

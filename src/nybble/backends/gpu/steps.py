@@ -10,24 +10,24 @@ from numpy.typing import NDArray
 
 from nybble import _core
 from nybble.backends.base import Chunk
-from nybble.backends.gpu.memory import MAX_ROWS, BufferView, GpuBuffer
+from nybble.backends.gpu.memory import BufferView, GpuBuffer
 from nybble.models.operations import Rope
 
-_FIELDS = 5  # the arrays in shaders/rows.wgsl
-_ROWS_WORDS = _FIELDS * MAX_ROWS + 64  # with the count, and aligned for a binding
+_FIELDS = 5  # of a Row in shaders/rows.wgsl
 
 
 class StepLayout:
     """The upload holds all the rows, the wanted rows, each row's angles and the page tables."""
 
-    def __init__(self, ropes: Iterable[Rope], n_pages: int) -> None:
+    def __init__(self, ropes: Iterable[Rope], n_pages: int, max_rows: int) -> None:
         self.angle_starts: dict[Rope, int] = {}
         self._row_angles = 0
         for rope in dict.fromkeys(ropes):
             self.angle_starts[rope] = self._row_angles
             self._row_angles += 2 * len(rope.frequencies)
         self._n_pages = n_pages
-        rows_bytes, words_bytes = 4 * _ROWS_WORDS, 4 * MAX_ROWS * (self._row_angles + n_pages)
+        self._rows_words = (_FIELDS * max_rows // 64 + 1) * 64  # aligned for a binding
+        rows_bytes, words_bytes = 4 * self._rows_words, 4 * max_rows * (self._row_angles + n_pages)
         self.gpu_buffer = GpuBuffer(2 * rows_bytes + words_bytes, "scratch")
         self.all_rows = BufferView(self.gpu_buffer, 0, rows_bytes)
         self.wanted_rows = BufferView(self.gpu_buffer, rows_bytes, rows_bytes)
@@ -48,12 +48,11 @@ class StepLayout:
                 n_positions = chunk.start + len(chunk.tokens)
                 tables += chunk.page_tables[0][: -(-n_positions // _core.PAGE_TOKENS)]
 
-        packed = np.zeros(2 * _ROWS_WORDS + n_angles + len(tables), np.uint32)
-        for start, listed in (0, rows), (_ROWS_WORDS, wanted):
+        packed = np.zeros(2 * self._rows_words + n_angles + len(tables), np.uint32)
+        for start, listed in (0, rows), (self._rows_words, wanted):
             packed[start] = len(listed)
-            fields = packed[start + 1 : start + 1 + _FIELDS * MAX_ROWS].reshape(_FIELDS, MAX_ROWS)
-            fields.T[: len(listed)] = np.array(listed, np.uint32).reshape(-1, _FIELDS)
-        words = packed[2 * _ROWS_WORDS :]
+            packed[start + 1 :][: _FIELDS * len(listed)] = np.array(listed, np.uint32).ravel()
+        words = packed[2 * self._rows_words :]
         words[n_angles:] = tables
         angles = words[:n_angles].view(np.float32).reshape(n_rows, self._row_angles)
         positions = np.array([row[1] for row in rows], np.float32)

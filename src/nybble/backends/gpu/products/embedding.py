@@ -22,7 +22,7 @@ fn main(place: Place) {
   let token = index / job.table.n_groups;
   let group = index % job.table.n_groups;
   if (token >= rows.count) { return; }
-  let row = select(rows.tokens[token], rows.positions[token], job.by_position != 0);
+  let row = select(rows.each[token].token, rows.each[token].position, job.by_position != 0);
   if (row < job.start || row >= job.stop) { return; }
   var weights = read_table(job.table, row - job.start, group);
   for (var quad = 0u; quad < 8; quad++) {

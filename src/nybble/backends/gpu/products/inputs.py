@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from nybble.backends.cpu.layouts import Storage
-from nybble.backends.gpu.memory import MAX_ROWS, Dispatch, GpuBuffer, MemoryPlan, Shader, row_stride
+from nybble.backends.gpu.memory import Dispatch, GpuBuffer, MemoryPlan, Shader, row_stride
 from nybble.backends.gpu.products.binding import GRID_WGSL, THREADS, declare, grid
 from nybble.backends.gpu.products.traits import GROUP, TRAITS, divide_up
 from nybble.backends.gpu.wgsl import uniform
@@ -107,7 +107,9 @@ class Inputs:
         memory, per_token = self._memory, self._rows_per_token
         n_groups = divide_up(storage.n_in, GROUP)
         stride = n_groups * (ROUNDED_VECTORS if rounded else FLOAT_VECTORS)
-        out = memory.scratch(("inputs", len(self._forms)), 16 * stride * MAX_ROWS * per_token)
+        out = memory.scratch(
+            ("inputs", len(self._forms)), 16 * stride * memory.max_rows * per_token
+        )
         constants = uniform(memory, n_groups, self.plain.stride, per_token)
         bindings = [constants, memory.rows, self.plain.gpu_buffer, out]
         if storage.order is not None:

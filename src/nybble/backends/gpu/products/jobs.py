@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from nybble.backends.gpu.memory import MAX_ROWS, Dispatch, GpuBuffer, MemoryPlan
+from nybble.backends.gpu.memory import ANY_ROWS, Dispatch, GpuBuffer, MemoryPlan
 from nybble.backends.gpu.products.binding import THREADS, grid
 from nybble.backends.gpu.products.epilogue import Epilogues, has_vectors
 from nybble.backends.gpu.products.inputs import Input, Inputs
@@ -17,7 +17,7 @@ from nybble.backends.gpu.wgsl import uniform
 from nybble.models.operations import Gating, Projection
 
 FEW_ROWS = range(1, 5)
-MANY_ROWS = range(FEW_ROWS.stop, MAX_ROWS + 1)
+MANY_ROWS = range(FEW_ROWS.stop, ANY_ROWS.stop)
 _MOST_SLICES = 16
 
 

@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from nybble._core import Layout
-from nybble.backends.gpu.memory import MAX_ROWS, Shader
+from nybble.backends.gpu.memory import Shader
 from nybble.backends.gpu.products.binding import GRID_WGSL, declare
 from nybble.backends.gpu.products.epilogue import EPILOGUE_WGSL, vector_reader
 from nybble.backends.gpu.products.inputs import FLOAT_VECTORS, ROUNDED_VECTORS
@@ -77,17 +77,16 @@ fn input_of(item: u32) -> u32 { return item; }
 
 # `routes` holds each item's expert, then each item's weight, then a list for each expert: a count
 # and that many items. Here experts count from the job's first, and so wrap if they are before it.
-LIST_WORDS = 1 + MAX_ROWS
-_ROUTED = f"""
-fn count_items() -> u32 {{ return rows.count * jobs[0].n_chosen; }}
-fn count_experts() -> u32 {{ return jobs[0].n_experts; }}
-fn expert_of(item: u32) -> u32 {{ return routes[item] - jobs[0].first_expert; }}
-fn list_of(expert: u32) -> u32 {{
-  return {2 * MAX_ROWS} * jobs[0].n_chosen + (jobs[0].first_expert + expert) * {LIST_WORDS};
-}}
-fn count_listed(expert: u32) -> u32 {{ return routes[list_of(expert)]; }}
-fn listed(expert: u32, index: u32) -> u32 {{ return routes[list_of(expert) + 1 + index]; }}
-fn input_of(item: u32) -> u32 {{ return item / jobs[0].items_per_input; }}
+_ROUTED = """
+fn count_items() -> u32 { return rows.count * jobs[0].n_chosen; }
+fn count_experts() -> u32 { return jobs[0].n_experts; }
+fn expert_of(item: u32) -> u32 { return routes[item] - jobs[0].first_expert; }
+fn list_of(expert: u32) -> u32 {
+  return 2 * rows.count * jobs[0].n_chosen + (jobs[0].first_expert + expert) * (1 + rows.count);
+}
+fn count_listed(expert: u32) -> u32 { return routes[list_of(expert)]; }
+fn listed(expert: u32, index: u32) -> u32 { return routes[list_of(expert) + 1 + index]; }
+fn input_of(item: u32) -> u32 { return item / jobs[0].items_per_input; }
 """
 
 # A workgroup takes one panel and one item. The items of a panel run side by side, to share a cache.

@@ -6,21 +6,20 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import groupby
 
-from nybble.backends.gpu.memory import MAX_ROWS, Dispatch, GpuBuffer, MemoryPlan, Shader, row_stride
+from nybble.backends.gpu.memory import Dispatch, GpuBuffer, MemoryPlan, Shader, row_stride
 from nybble.backends.gpu.products.binding import GRID_WGSL, THREADS, declare, grid
 from nybble.backends.gpu.products.inputs import Input, Inputs
 from nybble.backends.gpu.products.jobs import MANY_ROWS, Job, Routing, cut_jobs, dispatch_jobs
-from nybble.backends.gpu.products.kernels import LIST_WORDS
 from nybble.backends.gpu.products.matrices import stack_matrices
 from nybble.backends.gpu.products.traits import divide_up
 from nybble.backends.gpu.wgsl import uniform
 from nybble.models.operations import Buffer, Experts, Projection
 
 # kernels.py describes `routes`. A token's items are its choices, in the order of their indices.
-_COMMON = f"""
-struct Job {{ n_experts: u32, n_chosen: u32, renormalize: u32, scores_stride: u32, n_quads: u32 }}
-fn weight_at(item: u32) -> u32 {{ return {MAX_ROWS} * job.n_chosen + item; }}
-fn list_of(expert: u32) -> u32 {{ return {2 * MAX_ROWS} * job.n_chosen + expert * {LIST_WORDS}; }}
+_COMMON = """
+struct Job { n_experts: u32, n_chosen: u32, renormalize: u32, scores_stride: u32, n_quads: u32 }
+fn weight_at(item: u32) -> u32 { return rows.count * job.n_chosen + item; }
+fn list_of(expert: u32) -> u32 { return 2 * rows.count * job.n_chosen + expert * (1 + rows.count); }
 """
 
 _CHOOSE = """
@@ -101,10 +100,12 @@ def experts(memory: MemoryPlan, op: Experts) -> list[Dispatch]:
     hidden = Buffer("experts' hidden", op.experts[0].up.shape[0])
     result = Buffer("experts' results", op.out.width)
     hiddens, results = (
-        memory.scratch((each, n_chosen), 4 * MAX_ROWS * n_chosen * row_stride(each.width))
+        memory.scratch((each, n_chosen), 4 * memory.max_rows * n_chosen * row_stride(each.width))
         for each in (hidden, result)
     )
-    routes = memory.scratch("routes", 4 * (2 * MAX_ROWS * n_chosen + n_experts * LIST_WORDS))
+    routes = memory.scratch(
+        "routes", 4 * (2 * memory.max_rows * n_chosen + n_experts * (1 + memory.max_rows))
+    )
     n_quads = row_stride(op.out.width) // 4
     job = [n_experts, n_chosen, op.renormalize, row_stride(op.scores.width), n_quads]
     common = (uniform(memory, *job), memory.rows, routes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 from nybble._core import Layout
-from nybble.backends.gpu.memory import MAX_ROWS, Dispatch, MemoryPlan, Shader, row_stride
+from nybble.backends.gpu.memory import Dispatch, MemoryPlan, Shader, row_stride
 from nybble.backends.gpu.products.binding import GRID_WGSL, THREADS, declare, grid
 from nybble.backends.gpu.products.epilogue import EPILOGUE_WGSL, Epilogues, vector_reader
 from nybble.backends.gpu.products.matrices import cut_matrix
@@ -73,7 +73,7 @@ def project_transposed(
     vectors = epilogues.bindings(memory)
     shared = [memory.rows, memory.buffer(source), memory.buffer(projection.out), *vectors]
     if len(parts) > 1:
-        shared.append(memory.scratch("carried sums", 4 * MAX_ROWS * row_stride(width)))
+        shared.append(memory.scratch("carried sums", 4 * memory.max_rows * row_stride(width)))
     limits = memory.capabilities
     n_threads = min(limits.workgroup_threads, THREADS * _LEAST_SUBGROUP)
     layout = parts[0].storage.layout

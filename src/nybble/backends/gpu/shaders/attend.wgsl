@@ -53,9 +53,9 @@ fn main(thread: Thread, @builtin(workgroup_id) group: vec3u, @builtin(num_workgr
   let query = min(4u * group.z + vec4u(0u, 1u, 2u, 3u), vec4u(rows.count * op.group_heads - 1u));
   let row = query / op.group_heads;
   let head = group.y * op.group_heads + query % op.group_heads;
-  let table = vec4u(rows.tables[row.x], rows.tables[row.y], rows.tables[row.z], rows.tables[row.w]);
+  let table = vec4u(rows.each[row.x].tables, rows.each[row.y].tables, rows.each[row.z].tables, rows.each[row.w].tables);
   let own = vec4u(
-    rows.positions[row.x], rows.positions[row.y], rows.positions[row.z], rows.positions[row.w]);
+    rows.each[row.x].position, rows.each[row.y].position, rows.each[row.z].position, rows.each[row.w].position);
   let oldest = own + 1u - min(own + 1u, vec4u(op.window));
   let slope = vec4f(slopes[head.x], slopes[head.y], slopes[head.z], slopes[head.w]);
   var scale = vec4f(op.scale);

@@ -22,7 +22,7 @@ struct Cache {
 
 // At least cache.n_pages if the page is in another bank.
 fn page_in_bank(row: u32, nth: u32) -> u32 {
-  return words[rows.tables[row] + nth] - cache.first_page;
+  return words[rows.each[row].tables + nth] - cache.first_page;
 }
 
 fn head_start(page: u32, kv_head: u32) -> u32 {
@@ -43,7 +43,7 @@ fn rotated(row: u32, head: u32, i: u32) -> f32 {
     pair = i / 2u;
     other = i ^ 1u;
   }
-  let angle = rows.angles[row] + cache.angles + pair;
+  let angle = rows.each[row].angles + cache.angles + pair;
   let cosine = bitcast<f32>(words[angle]);
   let sine = bitcast<f32>(words[angle + n]);
   return source[start + i] * cosine + source[start + other] * select(sine, -sine, is_first);

@@ -1,9 +1,10 @@
-// What steps.py uploads. It begins as memory.py's Rows does.
-struct Rows {
-  count: u32,
-  tokens: array<u32, 256>,
-  positions: array<u32, 256>,
-  origins: array<u32, 256>,  // its place among all the step's rows
-  tables: array<u32, 256>,  // where its sequence's page table is in the step's words
-  angles: array<u32, 256>,  // where its cosines and sines are
+// What steps.py uploads.
+struct Row {
+  token: u32,
+  position: u32,
+  origin: u32,  // its place among all the step's rows
+  tables: u32,  // where its sequence's page tables are in the step's words
+  angles: u32,  // where its cosines and sines are
 }
+
+struct Rows { count: u32, each: array<Row> }

@@ -9,6 +9,6 @@ struct Keep { stride: u32 }
 fn main(@builtin(global_invocation_id) id: vec3u) {
   if id.x >= op.stride { return; }
   for (var row = 0u; row < rows.count; row++) {
-    values[row * op.stride + id.x] = values[rows.origins[row] * op.stride + id.x];
+    values[row * op.stride + id.x] = values[rows.each[row].origin * op.stride + id.x];
   }
 }

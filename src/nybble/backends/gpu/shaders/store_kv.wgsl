@@ -5,7 +5,7 @@
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread, @builtin(workgroup_id) group: vec3u) {
   let row = group.y;
-  let page = page_in_bank(row, rows.positions[row] / PAGE);
+  let page = page_in_bank(row, rows.each[row].position / PAGE);
   if page >= cache.n_pages { return; }
   for (var i = thread.index; i < 4u * QUADS; i += THREADS) {
     var value = 0.0;
@@ -15,7 +15,7 @@ fn main(thread: Thread, @builtin(workgroup_id) group: vec3u) {
   mix_dimensions(thread.index);
 
   let start = head_start(page, group.x);
-  let slot = rows.positions[row] % PAGE;
+  let slot = rows.each[row].position % PAGE;
   var largest = vec4f();
   if IS_INT8 {
     for (var i = thread.index; i < SIZE; i += THREADS) { largest = max(largest, abs(heads[i])); }
