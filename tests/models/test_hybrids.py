@@ -30,7 +30,7 @@ from nybble.errors import UnsupportedError
 from nybble.models import build_plan, describe, describe_config
 from nybble.models import operations as ops
 from nybble.models.summary import summarize_layers
-from nybble.quantize.source import read_source
+from nybble.quantize.source import check_plain, read_source
 
 pytestmark = pytest.mark.slow
 
@@ -184,7 +184,7 @@ def test_deepseeks_own_files_are_refused(case, tmp_path, keys):
 def test_the_quantizer_and_the_gpu_refuse_by_name(case, name, cause):
     checkpoint = open_checkpoint(case(name)[0])
     with pytest.raises(UnsupportedError, match=f"quantizer.*{cause}"):
-        read_source(checkpoint)
+        check_plain(read_source(checkpoint))
     plan = build_plan(describe(checkpoint), checkpoint)
     settings = {"kv": "float16", "activations": "float", "n_pages": 1, "capabilities": BASELINE}
     with pytest.raises(UnsupportedError, match=f"GPU.*{cause}"):

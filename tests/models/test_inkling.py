@@ -30,7 +30,7 @@ from nybble.errors import NybbleError, UnsupportedError
 from nybble.models import describe_config
 from nybble.models import operations as ops
 from nybble.models.summary import summarize_layers
-from nybble.quantize.source import read_source
+from nybble.quantize.source import check_plain, read_source
 
 pytestmark = pytest.mark.slow
 
@@ -199,4 +199,4 @@ def test_a_key_that_does_not_fit_its_file_is_named(tmp_path, key, value, named):
 
 def test_the_quantizer_refuses_it_by_name(case):
     with pytest.raises(UnsupportedError, match="Convolve operation"):
-        read_source(open_checkpoint(case()[0]))
+        check_plain(read_source(open_checkpoint(case()[0])))

@@ -21,7 +21,7 @@ from nybble.models.operations import Attend, SelectOutputRows
 from nybble.quantize.calibrating.executor import ParallelExecutor
 from nybble.quantize.calibrating.forward import Forward
 from nybble.quantize.methods import folding
-from nybble.quantize.source import Source, read_source
+from nybble.quantize.source import Source, check_plain, read_source
 
 pytestmark = pytest.mark.slow
 
@@ -98,7 +98,7 @@ def test_a_layer_may_be_visited_again_with_the_same_weights(tmp_path, reshape, n
     assert count_parameters(plan) == n_stored(tmp_path)
     assert len(choose_storage(plan, "int4")) == len(once)
     with pytest.raises(UnsupportedError, match="layers that share their weights"):
-        read_source(open_checkpoint(tmp_path))
+        check_plain(read_source(open_checkpoint(tmp_path)))
 
 
 def test_later_layers_may_read_an_earlier_ones_keys_and_values(tmp_path, reshape):
@@ -126,7 +126,7 @@ def test_later_layers_may_read_an_earlier_ones_keys_and_values(tmp_path, reshape
     assert len(plan.slots) == 1
     assert kinds.index(SelectOutputRows) < kinds.index(Attend)  # A prompt skips the later layers.
     with pytest.raises(UnsupportedError, match="layers that share keys and values"):
-        read_source(open_checkpoint(tmp_path))
+        check_plain(read_source(open_checkpoint(tmp_path)))
 
 
 def test_slots_are_grouped_by_their_window(tmp_path):
@@ -147,7 +147,7 @@ def test_an_unknown_operation_is_counted_and_the_quantizer_refuses_it_by_name(tm
 
     refusal = "quantizer does not support this model's MadeUp operation"
     with pytest.raises(UnsupportedError, match=refusal):
-        read_source(checkpoint)
+        check_plain(read_source(checkpoint))
     layer = folding.FoldedLayer(Source(checkpoint, describe(checkpoint), plan, {}, {}), 0)
     with pytest.raises(UnsupportedError, match=refusal):
         list(folding.find_channels(layer, lambda part: True))

@@ -26,7 +26,7 @@ from nybble.errors import CheckpointError, NybbleError, UnsupportedError
 from nybble.models import build_plan, describe, describe_config
 from nybble.models.operations import Convolve, DeltaRule, Gate
 from nybble.models.summary import summarize_layers
-from nybble.quantize.source import read_source
+from nybble.quantize.source import check_plain, read_source
 
 pytestmark = pytest.mark.slow
 
@@ -182,7 +182,7 @@ def test_the_end_token_may_be_stated_in_the_text_config_alone(tmp_path):
 
 def test_the_quantizer_names_what_it_lacks_and_what_to_do(case):
     with pytest.raises(UnsupportedError, match=r"Convolve operation.*--quant int4"):
-        read_source(open_checkpoint(case()[0]))
+        check_plain(read_source(open_checkpoint(case()[0])))
 
 
 @pytest.mark.parametrize(

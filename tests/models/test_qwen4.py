@@ -37,7 +37,7 @@ from nybble.loading import check_options, resolve_config
 from nybble.models import describe_config
 from nybble.models import operations as ops
 from nybble.models.summary import summarize_layers
-from nybble.quantize.source import read_source
+from nybble.quantize.source import check_plain, read_source
 
 pytestmark = pytest.mark.slow
 
@@ -242,4 +242,4 @@ def test_a_missing_part_of_the_table_is_named(tmp_path, name, message):
 
 def test_the_quantizer_refuses_it_by_name(case):
     with pytest.raises(UnsupportedError, match="WriteStreams operation"):
-        read_source(open_checkpoint(case()[0]))
+        check_plain(read_source(open_checkpoint(case()[0])))

@@ -138,8 +138,7 @@ class Tensor:
     def transposed(self) -> Tensor:
         """A float matrix that was stored [n_in, n_out]. One in FP8 is widened to float32."""
         if self.encoding == "F8_E4M3" or (self.grouped and self.grouped.packing == "fp8"):
-            blocks = np.ascontiguousarray(self._widen_fp8().T)[..., None].view(np.uint8)
-            return Tensor(self.name, "F32", self.shape[::-1], blocks, lambda: None)
+            return from_floats(self.name, self._widen_fp8().T)
         if not self.is_float:
             raise UnsupportedError(
                 f"Tensor {self.name!r} is {self.encoding}, but this model's matrices are stored "
@@ -188,3 +187,9 @@ class Tensor:
             values *= self.row_scales[rows, None]
         self.drop_pages()
         return values
+
+
+def from_floats(name: str, values: NDArray[np.float32]) -> Tensor:
+    """A tensor that lies in memory, and in no file."""
+    blocks = np.ascontiguousarray(values).reshape(-1, values.shape[-1], 1).view(np.uint8)
+    return Tensor(name, "F32", values.shape, blocks, lambda: None)

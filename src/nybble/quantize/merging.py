@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from nybble.checkpoints import Tensor
 from nybble.checkpoints.lora import Lora, Update
 from nybble.errors import CheckpointError, ResourceError, UnsupportedError
+from nybble.models import build_plan
 from nybble.models.lora.fitting import Fitted, fit_lora
 from nybble.quantize.source import Part, Source, read_source
 from nybble.reporting import progress
@@ -25,7 +26,8 @@ _PIECE_WEIGHTS = 1 << 22
 def merge_lora(source: Source, lora: Lora, folder: Path) -> Source:
     """The changed matrices keep their type, as in peft. They lie in a nameless file in `folder`."""
     updates: dict[Tensor, list[Update]] = {}
-    for fitted in fit_lora(lora, source.checkpoint, source.spec, source.plan):
+    stored = build_plan(source.spec, source.checkpoint)  # The source's Plan may reorder heads.
+    for fitted in fit_lora(lora, source.checkpoint, source.spec, stored):
         updates.setdefault(fitted.sites[0].stored, []).append(_as_stored(fitted, source, lora))
     starts = {}
     try:

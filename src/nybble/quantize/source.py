@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from nybble.checkpoints import Checkpoint, Tensor
@@ -10,11 +13,13 @@ from nybble.errors import UnsupportedError
 from nybble.models import build_plan, describe
 from nybble.models import operations as ops
 from nybble.models.blocks.normalization import Normalization
+from nybble.models.mtp import build_mtp_plan
 from nybble.models.operations import Buffer, Operation, Vector
 from nybble.models.plan import Plan, live_buffers
 from nybble.models.spec import Spec
+from nybble.quantize.value_heads import tile_value_heads
 
-# Calibration, channel scaling and the writers all know these operations.
+# The formats of folders hold models that have only these operations.
 _KNOWN_OPERATIONS = (
     ops.Embed,
     ops.Norm,
@@ -35,11 +40,15 @@ class Part(NamedTuple):
     Vectors               a matrix's role + ".bias", or a norm's + ".weight" or ".bias"
     Norms                 attention_norm, query_norm, key_norm, attention_out_norm, ffn_norm,
                           ffn_out_norm, and outside the layers final_norm
+
+    Other operations bring roles of their own. One that a layer has again gets a number, as in
+    "ffn_norm_2.weight". Those of the MTP layer lie outside the layers, and start with "mtp_".
+    A weight that several operations share has the first one's Part.
     """
 
     layer: int | None
     role: str
-    expert: int | None = None
+    expert: int | None = None  # or the number of a head's own matrix, or of a table's shard
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,15 @@ class Source:
     plan: Plan
     matrices: dict[Part, Tensor]  # [n_out, n_in], with rows in the order that the Plan reads
     vectors: dict[Part, Vector]  # as the Plan applies them, so with any norm's offset added
+    mtp: Plan | None = None
+
+    def part_of(self, values: Tensor | Vector) -> Part:
+        """For a weight of `plan` or `mtp`."""
+        return self._parts[id(values)]
+
+    @cached_property
+    def _parts(self) -> dict[int, Part]:
+        return {id(values): part for part, values in (self.matrices | self.vectors).items()}
 
     def operations(self, layer: int) -> tuple[Operation, ...]:
         """Layer -1 is what comes before the layers, and n_layers what comes after."""
@@ -67,25 +85,47 @@ def read_source(checkpoint: Checkpoint) -> Source:
     spec = describe(checkpoint)
     if spec.pooler:
         raise UnsupportedError(f"The quantizer cannot write a model for {spec.purpose}. {_FIX}")
-    source = Source(checkpoint, spec, build_plan(spec, checkpoint), {}, {})
-    for index in range(-1, spec.n_layers + 1):
-        layer = index if 0 <= index < spec.n_layers else None
-        for operation in source.operations(index):
-            check_known(operation)
-            for weight in operation.weights():
-                part = Part(layer, weight.role, weight.expert)
-                if part in source.matrices or part in source.vectors:
-                    raise _lacks(f"layers with two weights in the role {weight.role!r}")
-                if isinstance(weight.values, Tensor):
-                    if weight.values.is_float and weight.values.row_scales is not None:
-                        raise _lacks("float experts with a tensor of scales")
-                    source.matrices[part] = weight.values
-                else:
-                    source.vectors[part] = weight.values
-    if source.matrices[Part(None, "head")] is source.matrices[Part(None, "embedding")]:
-        del source.matrices[Part(None, "head")]
-    _check_layers(source)
+    plan = build_plan(spec, checkpoint)  # This checks the tensors before any is reordered.
+    tiled, reordered = tile_value_heads(spec, checkpoint)
+    if tiled is not spec:
+        plan = build_plan(tiled, reordered)
+    mtp = build_mtp_plan(spec, checkpoint, plan, spec.default_context)
+    source = Source(checkpoint, spec, plan, {}, {}, mtp and mtp.plan)
+    seen: set[int] = set()
+    _add(source, None, "", [*source.operations(-1), *source.operations(spec.n_layers)], seen)
+    for layer in range(spec.n_layers):
+        _add(source, layer, "", source.operations(layer), seen)
+    _add(source, None, "mtp_", mtp.plan.operations if mtp else (), seen)
     return source
+
+
+def _add(
+    source: Source, layer: int | None, prefix: str, operations: Iterable[Operation], seen: set[int]
+) -> None:
+    """Give a Part to each weight whose id is not yet in `seen`."""
+    counts: Counter[tuple[str, int | None]] = Counter()
+    for operation in operations:
+        for role, values, expert in _numbered_weights(operation):
+            if id(values) in seen:
+                continue
+            seen.add(id(values))
+            counts[role, expert] += 1
+            name, dot, kind = role.partition(".")
+            number = f"_{counts[role, expert]}" if counts[role, expert] > 1 else ""
+            name = name or type(operation).__name__.lower()
+            part = Part(layer, f"{prefix}{name}{number}{dot}{kind}", expert)
+            if not isinstance(values, Tensor):
+                source.vectors[part] = values
+            elif values.is_float and values.row_scales is not None:
+                raise _lacks("float experts with a tensor of scales")
+            else:
+                source.matrices[part] = values
+
+
+def _numbered_weights(operation: Operation) -> Iterator[tuple[str, Tensor | Vector, int | None]]:
+    is_list = isinstance(operation, ops.HeadLinear | ops.EmbedNgrams | ops.EmbedStored)
+    for index, weight in enumerate(operation.weights()):
+        yield weight.role, weight.values, index if is_list else weight.expert
 
 
 def check_known(operation: Operation) -> None:
@@ -116,12 +156,15 @@ def norm_of(spec: Spec, part: Part) -> Normalization | None:
     return owner.norms().get(part.role.partition(".")[0])
 
 
-def _check_layers(source: Source) -> None:
-    """The quantizer takes one layer at a time, and carries only one buffer to the next."""
-    if len(set(source.matrices.values())) < len(source.matrices):
-        raise _lacks("layers that share their weights")
-    for index in range(source.spec.n_layers + 1):
+def check_plain(source: Source) -> None:
+    """Refuse all but attention, FFNs and simple experts, in layers that share nothing."""
+    for operation in source.plan.operations:
+        check_known(operation)
+    for index in range(source.spec.n_layers):
         operations = source.operations(index)
+        parts = (source.part_of(each) for op in operations for each in op.matrices())
+        if any(part.layer != index for part in parts):
+            raise _lacks("layers that share their weights")
         written = {slot for operation in operations for slot in operation.slots_written()}
         if not all(written.issuperset(operation.slots_read()) for operation in operations):
             raise _lacks("layers that share keys and values")

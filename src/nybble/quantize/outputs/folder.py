@@ -21,7 +21,7 @@ from nybble.quantize.coded import Coded, GridName
 from nybble.quantize.outputs.base import Results
 from nybble.quantize.outputs.folder_shards import Bundle, Entry, write_json, write_shards
 from nybble.quantize.outputs.naming import Stored, spelling, stored_tensors
-from nybble.quantize.source import Part, Source, norm_of
+from nybble.quantize.source import Part, Source, check_plain, norm_of
 from nybble.reporting import say_once
 
 GROUP_SIZES = (128, 64, 32)  # those that every loader has kernels for
@@ -60,6 +60,7 @@ class FolderOutput(ABC):
                 f"files of a folder in {self.format_name}'s format. Write GGUF, or quantize the "
                 "Hugging Face model that it was made from."
             )
+        check_plain(source)
         if bits not in self.bit_widths:
             raise OptionError(
                 f"{self.format_name} is written at {_either(self.bit_widths)} bits, not {bits}. "
