@@ -69,6 +69,7 @@ add_library(nybble_core STATIC
   core/runtime/program.cpp
   core/runtime/read_queue.cpp
   core/runtime/recurrent_job.cpp
+  core/runtime/router.cpp
   core/runtime/streams_job.cpp
   core/runtime/table_job.cpp
   core/runtime/thread_pool.cpp

@@ -1,4 +1,4 @@
-// The store of experts, and the files that it reads.
+// The store of experts, the files that it reads, and their router.
 #include "bindings/common.h"
 #include "runtime/expert_store.h"
 
@@ -67,9 +67,50 @@ struct BoundStore : ExpertStore {
   Workers& workers;
 };
 
+auto packed(BoundStore& store, int expert) {
+  using Bytes = nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>>;
+  std::span<const uint8_t> bytes;
+  std::vector<uint8_t> copy;
+  store.in_turn([&] {
+    store.lend(expert, [&](std::span<const uint8_t> lent) {
+      if (store.is_bounded()) copy.assign(lent.begin(), lent.end());
+      bytes = lent;
+    });
+  });
+  if (store.is_bounded()) return Bytes(copy.data(), {copy.size()}).cast(nb::rv_policy::copy);
+  return Bytes(bytes.data(), {bytes.size()}, nb::find(store)).cast();
+}
+
+struct BoundRouter {
+  void choose(Array<const float, 2> scores, Array<int64_t, 2> experts,
+              Array<float, 2> weights) const {
+    const size_t n_rows = scores.shape(0), n_experts = scores.shape(1), n_chosen = experts.shape(1);
+    require(n_chosen > 0 && n_chosen <= n_experts && experts.shape(0) == n_rows &&
+                weights.size() == experts.size() &&
+                (!sigmoid || sigmoid->bias.empty() || sigmoid->bias.size() == n_experts),
+            "the choices do not fit their scores");
+    const Router router{int(n_experts), int(n_chosen), renormalize, sigmoid};
+    std::vector<Choice> choices(n_chosen);
+    for (size_t row = 0; row < n_rows; ++row) {
+      router.choose(scores.data() + row * n_experts, choices.data());
+      for (size_t i = 0; i < n_chosen; ++i) {
+        experts(row, i) = choices[i].expert;
+        weights.data()[row * n_chosen + i] = choices[i].weight;
+      }
+    }
+  }
+
+  bool renormalize;
+  std::optional<SigmoidRouting> sigmoid;
+};
+
 }  // namespace
 
 void bind_experts(nb::module_& m) {
+  nb::class_<BoundRouter>(m, "Router")
+      .def(nb::init<bool, std::optional<SigmoidRouting>>(), "renormalize"_a, "sigmoid"_a.none())
+      .def("choose", &BoundRouter::choose, "scores"_a, "experts"_a.noconvert(),
+           "weights"_a.noconvert());
   nb::exception<FileError>(m, "FileError");
   nb::class_<BoundStore>(m, "ExpertStore")
       .def(nb::init<Workers&, const std::vector<GivenFile>&, nb::iterable, nb::callable,
@@ -101,6 +142,7 @@ void bind_experts(nb::module_& m) {
            [](BoundStore& self, const std::vector<int>& experts) {
              self.in_turn([&] { self.fetch(experts); });
            })
+      .def("packed", &packed)
       .def("counts", [](const BoundStore& self) {
         const ExpertStore::Counts& counts = self.counts();
         return std::tuple(counts.n_hits.load(), counts.n_misses.load(), counts.n_read_bytes.load());

@@ -111,9 +111,10 @@ void bind_program(nb::module_& m) {
   nb::class_<SigmoidRouting>(m, "SigmoidRouting").def(nb::init<std::vector<float>, float, float>());
   nb::class_<Experts>(m, "Experts")
       .def(nb::init<int, int, int, std::vector<Projection>, std::vector<Projection>, int, bool,
-                    bool, std::optional<SharedExpert>, bool, std::optional<SigmoidRouting>>(),
+                    bool, std::optional<SharedExpert>, bool, std::optional<SigmoidRouting>, bool>(),
            "source"_a, "scores"_a, "out"_a, "ups"_a, "downs"_a, "n_chosen"_a, "renormalize"_a,
-           "float_input"_a, "shared"_a.none(), "accumulate"_a, "sigmoid"_a.none());
+           "float_input"_a, "shared"_a.none(), "accumulate"_a, "sigmoid"_a.none(),
+           "is_routed"_a = false);
   nb::class_<Gating>(m, "Gating").def(nb::init<int, float>());
   nb::class_<Linear>(m, "Linear")
       .def(

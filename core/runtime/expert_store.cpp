@@ -13,11 +13,15 @@ constexpr size_t kNoLimit = std::numeric_limits<size_t>::max();
 // A thread packs about this much of the file at a time, which stays in its L2 cache.
 constexpr size_t kPackedRunBytes = size_t{128} << 10;
 
+size_t slot_size(const StoredExpert& expert) {
+  size_t n_bytes = 0;
+  for (const StoredExpert::Part& part : expert.parts) n_bytes += matrix_bytes(part.matrix);
+  return n_bytes;
+}
+
 std::vector<size_t> slot_sizes(const std::vector<StoredExpert>& experts) {
   std::vector<size_t> sizes(experts.size());
-  for (size_t i = 0; i < experts.size(); ++i) {
-    for (const StoredExpert::Part& part : experts[i].parts) sizes[i] += matrix_bytes(part.matrix);
-  }
+  std::ranges::transform(experts, sizes.begin(), slot_size);
   return sizes;
 }
 
@@ -154,6 +158,16 @@ void ExpertStore::fetch(std::span<const int> experts) {
   fetch.start();
   while (!fetch.next_in_store(slots_.n_experts()).empty()) {
   }
+}
+
+void ExpertStore::lend(int expert, const std::function<void(std::span<const uint8_t>)>& use) {
+  require(expert >= 0 && expert < slots_.n_experts(), "no such expert");
+  NeverStopped stop;
+  Fetch fetch(*this, stop);
+  fetch.want(expert);
+  fetch.start();
+  fetch.next_in_store(slots_.n_experts());
+  use({slots_.data(expert), slot_size(experts_[expert])});
 }
 
 bool ExpertStore::pack(std::span<const int> experts, std::span<const uint8_t* const> sources,

@@ -70,6 +70,9 @@ class ExpertStore {
   bool fill(int n_experts);
   // Makes these experts present one after another, as a step would.
   void fetch(std::span<const int> experts);
+  bool is_bounded() const { return n_buffers_ > 0; }
+  // Makes an expert present, and lends its packed matrices. They last if the store is unbounded.
+  void lend(int expert, const std::function<void(std::span<const uint8_t>)>& use);
   // As ThreadPool's.
   void restart_if_forked();
 

@@ -12,55 +12,16 @@ void ExpertsJob::Table::fit(int n_rows, int width) {
   rows = {memory.as<float>(), stride, width};
 }
 
-// A tie goes to the lower index. The choices end up in the order of their experts.
-template <class Rank>
-void ExpertsJob::take_highest(const Experts& op, const Rank& rank_of, Choice* choices) {
-  int n_kept = 0;
-  for (int expert = 0; expert < int(op.ups.size()); ++expert) {
-    const float rank = rank_of(expert);
-    if (n_kept == op.n_chosen && !(rank > choices[n_kept - 1].weight)) continue;
-    int place = n_kept < op.n_chosen ? n_kept++ : n_kept - 1;
-    for (; place > 0 && rank > choices[place - 1].weight; --place)
-      choices[place] = choices[place - 1];
-    choices[place] = {expert, rank, 0};
-  }
-  std::sort(choices, choices + n_kept, [](Choice a, Choice b) { return a.expert < b.expert; });
-}
-
-// Here and below, a NaN among the chosen makes the weights NaN.
-void ExpertsJob::choose_by_softmax(const Experts& op, const float* scores, Choice* choices) {
-  take_highest(op, [&](int expert) { return scores[expert]; }, choices);
-  float largest = choices[0].weight, total = 0;
-  for (int i = 1; i < op.n_chosen; ++i) largest = std::max(largest, choices[i].weight);
-  for (int i = 0; i < (op.renormalize ? op.n_chosen : int(op.ups.size())); ++i) {
-    total += std::exp(scores[op.renormalize ? choices[i].expert : i] - largest);
-  }
-  for (int i = 0; i < op.n_chosen; ++i) {
-    choices[i].weight = std::exp(scores[choices[i].expert] - largest) / total;
-  }
-}
-
-void ExpertsJob::choose_by_sigmoid(const Experts& op, const float* scores, Choice* choices) {
-  const SigmoidRouting& routing = *op.sigmoid;
-  const auto sigmoid = [&](int expert) { return 1 / (1 + std::exp(-scores[expert])); };
-  const auto rank = [&](int expert) {
-    return sigmoid(expert) + (routing.bias.empty() ? 0 : routing.bias[expert]);
-  };
-  take_highest(op, rank, choices);
-  float total = 0;
-  for (int i = 0; i < op.n_chosen; ++i) total += choices[i].weight = sigmoid(choices[i].expert);
-  const float divisor = op.renormalize ? total + routing.epsilon : 1;
-  for (int i = 0; i < op.n_chosen; ++i)
-    choices[i].weight = choices[i].weight / divisor * routing.factor;
-}
-
 void ExpertsJob::group_by_expert(const Experts& op) {
   const int n_experts = int(op.ups.size());
   starts_.assign(n_experts + 1, 0);
-  for (Choice& choice : choices_) choice.place = starts_[choice.expert + 1]++;
+  for (Choice& choice : choices_) {
+    if (choice.expert != Choice::kNobody) choice.place = starts_[choice.expert + 1]++;
+  }
   for (int expert = 0; expert < n_experts; ++expert) starts_[expert + 1] += starts_[expert];
   source_rows_.resize(choices_.size());
   for (int i = 0; i < int(choices_.size()); ++i) {
+    if (choices_[i].expert == Choice::kNobody) continue;
     choices_[i].place += starts_[choices_[i].expert];
     source_rows_[choices_[i].place] = i / op.n_chosen;
   }
@@ -68,9 +29,11 @@ void ExpertsJob::group_by_expert(const Experts& op) {
 
 void ExpertsJob::run(const Experts& op, ProductJob& job, Workspace& workspace) {
   choices_.resize(workspace.n_rows() * op.n_chosen);
+  const int n_experts = int(op.ups.size());
+  const Router router{n_experts, op.n_chosen, op.renormalize, op.sigmoid};
   workspace.for_each_row([&](int row, ThreadScratch&) {
-    const auto choose = op.sigmoid ? choose_by_sigmoid : choose_by_softmax;
-    choose(op, workspace.at(op.scores, row), &choices_[row * op.n_chosen]);
+    const auto fill = op.is_routed ? &Router::read : &Router::choose;
+    (router.*fill)(workspace.at(op.scores, row), &choices_[row * op.n_chosen]);
   });
   if (workspace.stop.stopped()) return;
   group_by_expert(op);
@@ -83,7 +46,7 @@ void ExpertsJob::run(const Experts& op, ProductJob& job, Workspace& workspace) {
     fetch->guess(next_scores_.rows.data);
   }
 
-  const int n_experts = int(op.ups.size());
+  if (n_experts == 0) run_batch(op, 0, 0, nullptr, job, workspace);
   for (int first = 0, end; first < n_experts && !workspace.stop.stopped(); first = end) {
     end = first + 1;
     while (end < n_experts && starts_[end + 1] - starts_[first] <= kMostBatchRows) ++end;
@@ -114,7 +77,7 @@ void ExpertsJob::multiply(const Experts& op, std::span<const int> experts, bool 
     } else if (has_shared) {
       products_.push_back({&op.shared->down, shared_hidden_.rows, shared_results_.rows, n_rows});
     }
-    job.run(products_, op.float_input, workspace);
+    if (!products_.empty()) job.run(products_, op.float_input, workspace);
   }
 }
 
@@ -123,7 +86,7 @@ void ExpertsJob::run_batch(const Experts& op, int first, int end, ExpertStore::F
   const Rows& out = workspace.buffers[op.out];
   const int n_rows = workspace.n_rows(), first_place = starts_[first];
   const bool has_shared = op.shared && end == int(op.ups.size());
-  hidden_.fit(starts_[end] - first_place, op.ups[0].weight.n_out);
+  if (end > 0) hidden_.fit(starts_[end] - first_place, op.ups[0].weight.n_out);
   results_.fit(starts_[end] - first_place, out.width);
   if (has_shared) {
     shared_hidden_.fit(n_rows, op.shared->up.weight.n_out);

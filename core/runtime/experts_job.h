@@ -17,12 +17,6 @@ class ExpertsJob {
   void run(const Experts& op, ProductJob& job, Workspace& workspace);
 
  private:
-  struct Choice {
-    int expert;
-    float weight;
-    int place;  // among all choices, with those of one expert together
-  };
-
   // A row for each choice of a batch, in the order of their places.
   struct Table {
     void fit(int n_rows, int width);
@@ -31,10 +25,6 @@ class ExpertsJob {
     Rows rows = {};
   };
 
-  template <class Rank>
-  static void take_highest(const Experts& op, const Rank& rank_of, Choice* choices);
-  static void choose_by_softmax(const Experts& op, const float* scores, Choice* choices);
-  static void choose_by_sigmoid(const Experts& op, const float* scores, Choice* choices);
   void group_by_expert(const Experts& op);
   // Adds the results of the experts from `first` to `end` to the output. Batches run in rising
   // order, so the bits do not depend on where they are cut.

@@ -73,14 +73,15 @@ class Checker {
   }
 
   void operator()(Experts& op) const {
-    const int n_experts = width(op.scores);
-    require(op.ups.size() == size_t(n_experts) && op.downs.size() == op.ups.size() &&
-                op.n_chosen > 0 && op.n_chosen <= n_experts,
+    const int n_experts = int(op.ups.size());
+    require(op.downs.size() == op.ups.size() && op.n_chosen > 0 &&
+                (op.is_routed ? width(op.scores) == 2 * int64_t{op.n_chosen}
+                              : width(op.scores) == n_experts && op.n_chosen <= n_experts),
             "the experts do not fit their scores");
     require(!op.sigmoid || op.sigmoid->bias.empty() || op.sigmoid->bias.size() == op.ups.size(),
             "a router's bias does not fit its experts");
     require(op.source != op.out, "the experts write to their own source");
-    const int n_hidden = op.ups[0].weight.n_out;
+    const int n_hidden = op.ups.empty() ? 0 : op.ups[0].weight.n_out;
     for (Projection& up : op.ups) fit(up, width(op.source), n_hidden);
     for (Projection& down : op.downs) fit(down, n_hidden, width(op.out));
     if (op.shared) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/kernel_set.h"
+#include "runtime/router.h"
 
 namespace nybble {
 
@@ -268,12 +269,6 @@ struct SelectiveScan {
   size_t scratch_bytes() const { return 0; }
 };
 
-struct SigmoidRouting {
-  std::vector<float> bias;  // or empty
-  float factor;
-  float epsilon;
-};
-
 struct ReadTokens {
   int out;
 };
@@ -336,6 +331,7 @@ struct Experts {
   std::optional<SharedExpert> shared = {};
   bool accumulate = true;
   std::optional<SigmoidRouting> sigmoid = {};
+  bool is_routed = false;  // `scores` then holds what Router::read takes.
   ExpertStore* store = nullptr;
   int first_stored = 0;  // the first expert's number in the store
 };

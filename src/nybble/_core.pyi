@@ -443,7 +443,17 @@ class Experts:
         shared: SharedExpert | None,
         accumulate: bool,
         sigmoid: SigmoidRouting | None,
+        is_routed: bool = False,
     ) -> None: ...
+
+class Router:
+    """Chooses as an Experts operation does."""
+
+    def __init__(self, renormalize: bool, sigmoid: SigmoidRouting | None) -> None: ...
+    def choose(
+        self, scores: NDArray[np.float32], experts: NDArray[np.int64], weights: NDArray[np.float32]
+    ) -> None:
+        """Fill `experts`, in rising order, and `weights`. Both are [n_rows, n_chosen]."""
 
 class FileError(Exception):
     """A file of an ExpertStore is changed, damaged or unreadable. The message is for the user."""
@@ -482,6 +492,8 @@ class ExpertStore:
     def set_limit(self, n_bytes: int) -> None: ...
     def fill(self, n_experts: int) -> bool: ...
     def fetch(self, experts: Sequence[int]) -> None: ...
+    def packed(self, expert: int) -> NDArray[np.uint8]:
+        """Its matrices, one after another. A bounded store, which may evict them, gives a copy."""
     def counts(self) -> tuple[int, int, int]: ...
 
 class SelectOutputRows:

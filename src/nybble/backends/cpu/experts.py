@@ -13,6 +13,9 @@ from time import monotonic
 from typing import NamedTuple
 from weakref import WeakSet
 
+import numpy as np
+from numpy.typing import NDArray
+
 from nybble import _core
 from nybble.backends.base import ExpertCounts
 from nybble.backends.cpu.layouts import Storage, Storages
@@ -163,6 +166,11 @@ class ExpertStore:
         """Make these experts present one after another, as a step would."""
         with _as_checkpoint_errors():
             self._store.fetch(numbers)
+
+    def packed(self, number: int) -> NDArray[np.uint8]:
+        """The matrices of the expert at this place in `routed_experts`, one after another."""
+        with _as_checkpoint_errors():
+            return self._store.packed(number)
 
     @contextmanager
     def in_step(self) -> Iterator[None]:

@@ -32,6 +32,14 @@ def _rope(rope: ops.Rope) -> _core.Rope:
     return _core.Rope(rope.frequencies, rope.adjacent, rope.magnitude)
 
 
+def _sigmoid(routing: ops.SigmoidRouting | None) -> _core.SigmoidRouting | None:
+    return routing and _core.SigmoidRouting(_listed(routing.bias), routing.factor, routing.epsilon)
+
+
+def router_of(op: ops.Experts) -> _core.Router:
+    return _core.Router(op.renormalize, _sigmoid(op.sigmoid))
+
+
 class _Translator:
     def __init__(self, plan: Plan, weights: PackedWeights, float_input: bool) -> None:
         self.matrices, self.energies = weights.matrices, weights.column_energies
@@ -92,9 +100,7 @@ class _Translator:
             )
             return _core.Projection(matrices[expert.down], out, expert.down_bias, factors=factors)
 
-        shared = sigmoid = None
-        if routing := op.sigmoid:
-            sigmoid = _core.SigmoidRouting(_listed(routing.bias), routing.factor, routing.epsilon)
+        shared = None
         if op.shared:
             score = self.buffer(op.shared.score) if op.shared.score else None
             shared = _core.SharedExpert(up(op.shared), down(op.shared), score)
@@ -109,7 +115,8 @@ class _Translator:
             self.float_input,
             shared,
             op.accumulate,
-            sigmoid,
+            _sigmoid(op.sigmoid),
+            op.is_routed,
         )
 
     def encoder_attend(self, op: ops.EncoderAttend) -> _core.EncoderAttend:

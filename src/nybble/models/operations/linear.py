@@ -169,6 +169,9 @@ class Experts(Operation):
     sigmoid: SigmoidRouting | None = None  # replaces the softmax
     # With SiLU and caps (a, b), the product is a tanh(g / a) * sigmoid(g) * b tanh(u / b).
     soft_caps: tuple[float, float] | None = None
+    # The choices are made already: a row of `scores` has `n_chosen` different places in `experts`,
+    # or -1 for nobody, and then their weights. There may then be fewer experts than that, or none.
+    is_routed: bool = False
 
     def reads(self) -> tuple[Operand, ...]:
         score = self.shared.score if self.shared else None
