@@ -122,6 +122,7 @@ else()
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_core
     core/bindings/experts.cpp
+    core/bindings/gpu.cpp
     core/bindings/model.cpp
     core/bindings/module.cpp
     core/bindings/program.cpp

@@ -81,6 +81,7 @@ struct Workers {
 void bind_weights(nb::module_& m);
 void bind_program(nb::module_& m);
 void bind_experts(nb::module_& m);
+void bind_gpu(nb::module_& m);
 void bind_model(nb::module_& m);
 void bind_sampling(nb::module_& m);
 

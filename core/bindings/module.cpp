@@ -13,6 +13,7 @@ NB_MODULE(_core, m) {
   nybble::bind_weights(m);
   nybble::bind_program(m);
   nybble::bind_experts(m);
+  nybble::bind_gpu(m);
   nybble::bind_model(m);
   nybble::bind_sampling(m);
 }

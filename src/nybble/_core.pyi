@@ -636,6 +636,36 @@ class Sampler:
         +inf, or if every token is banned.
         """
 
+def replay_dispatches(
+    set_pipeline: int,
+    set_bind_group: int,
+    dispatch: int,
+    compute_pass: int,
+    dispatches: NDArray[np.uint64],
+    /,
+) -> None:
+    """Call wgpu's three functions for each row of [pipeline, bind group, x, y, z].
+
+    Functions and objects are given by their addresses, which nothing checks.
+    """
+
+class GpuMapping:
+    """Receives the outcome of one call of wgpuBufferMapAsync."""
+
+    @staticmethod
+    def callback() -> int:
+        """The address of a WGPUBufferMapCallback."""
+
+    def share(self) -> int:
+        """The callback's first user data, for one call."""
+
+    @property
+    def status(self) -> int:
+        """0 until the callback has run."""
+
+    def wait(self, poll_device: int, device: int, submission: int, spin_s: float, /) -> None:
+        """Poll for up to `spin_s`. If there is still no status, sleep until the submission ends."""
+
 def find_repeats(tokens: Sequence[int], least: int) -> dict[int, int]:
     """Each token that has followed a copy of the last `least` or more, and its longest copy."""
 

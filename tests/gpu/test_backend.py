@@ -1,5 +1,6 @@
 """Whole models on the GPU, against the CPU's exact path."""
 
+import time
 from contextlib import closing
 
 import numpy as np
@@ -16,6 +17,7 @@ from nybble.backends.gpu.backend import GpuBackend
 from nybble.backends.gpu.compiling import count_bytes
 from nybble.backends.gpu.memory import OutOfGpuMemory
 from nybble.backends.gpu.steps import cut_by_outputs
+from nybble.backends.gpu.timing import measure_read_bandwidth
 from nybble.checkpoints import open_checkpoint
 from nybble.errors import ClosedError, ResourceError, UnsupportedError
 from nybble.models import build_plan, describe
@@ -138,7 +140,9 @@ def test_a_plain_adapter_with_small_bindings_matches_the_cpu(load, adapter, tmp_
 def spy(monkeypatch, kind, name, before):
     from wgpu.backends import wgpu_native
 
-    owner = getattr(wgpu_native, kind)
+    from nybble.backends.gpu.native import Queue
+
+    owner = Queue if kind == "Queue" else getattr(wgpu_native, kind)
     real = getattr(owner, name)
 
     def call(*arguments, **keywords):
@@ -151,8 +155,8 @@ def spy(monkeypatch, kind, name, before):
 def test_the_ledger_is_the_count_and_what_wgpu_was_asked(load, tmp_path, monkeypatch):
     sizes, staged, bars = [], [0], []
     spy(monkeypatch, "GPUDevice", "create_buffer", lambda _, size, usage: sizes.append(size))
-    spy(monkeypatch, "GPUQueue", "write_buffer", lambda *a: staged.append(staged[-1] + len(a[3])))
-    spy(monkeypatch, "GPUBuffer", "unmap", lambda _: staged.append(0))
+    spy(monkeypatch, "Queue", "write", lambda *a: staged.append(staged[-1] + len(a[3])))
+    spy(monkeypatch, "Queue", "wait", lambda *_: staged.append(0))
 
     def display(description, total, unit):
         bars.append([description, total])
@@ -183,9 +187,9 @@ def test_a_token_is_one_upload_and_one_submission_encoded_ahead(load, tmp_path, 
     gpu, _ = load(tiny_llama(tmp_path))
     in_chunks(gpu, [1])
     calls = []
-    spy(monkeypatch, "GPUQueue", "write_buffer", lambda *_: calls.append("write"))
-    spy(monkeypatch, "GPUQueue", "submit", lambda *_: calls.append("submit"))
-    spy(monkeypatch, "GPUDevice", "create_command_encoder", lambda *_: calls.append("encode"))
+    spy(monkeypatch, "Queue", "write", lambda *_: calls.append("write"))
+    spy(monkeypatch, "Queue", "submit", lambda *_: calls.append("submit"))
+    spy(monkeypatch, "Queue", "encode", lambda *_: calls.append("encode"))
     in_chunks(gpu, [1, 2])
     assert calls == ["write", "submit", "encode"] * 2
 
@@ -193,22 +197,18 @@ def test_a_token_is_one_upload_and_one_submission_encoded_ahead(load, tmp_path, 
 def test_a_long_step_is_cut_into_submissions_with_the_same_result(load, tmp_path, monkeypatch):
     gpu, _ = load(tiny_llama(tmp_path))
     whole, calls = in_chunks(gpu, [40]), []
-    in_chunks(gpu, [1])
+    gpu, _ = load(tmp_path)
     monkeypatch.setattr(backend_module, "_SUBMISSION_ROW_BYTES", 40 * 50_000)
-    spy(monkeypatch, "GPUQueue", "submit", lambda *_: calls.append("submit"))
+    spy(monkeypatch, "Queue", "submit", lambda *_: calls.append("submit"))
     np.testing.assert_array_equal(in_chunks(gpu, [40]), whole)
     assert len(calls) > 3
 
 
 @pytest.mark.parametrize("raises", [False, True])
 def test_a_stopped_step_leaves_the_back_end_usable(load, tmp_path, monkeypatch, raises):
+    monkeypatch.setattr(backend_module, "_SUBMISSION_ROW_BYTES", 9 * 50_000)
     gpu, _ = load(tiny_llama(tmp_path))
     expected, logits = in_chunks(gpu, [9]), np.zeros((1, gpu.n_vocab), np.float32)
-    start_read = gpu._device.start_read
-
-    def never_ready(n_bytes):
-        start_read(n_bytes)
-        patch.setattr(gpu._device._mapping._thread_event, "wait", lambda _: False)
 
     def stop():
         if raises:
@@ -216,13 +216,42 @@ def test_a_stopped_step_leaves_the_back_end_usable(load, tmp_path, monkeypatch, 
         return True
 
     with monkeypatch.context() as patch:
-        patch.setattr(gpu._device, "start_read", never_ready)
+        patch.setattr(gpu._device._queue, "wait", lambda *_: time.sleep(0.06))
         try:
             assert not gpu.step([Chunk(TOKENS[:9], 0, [[7]], 1)], logits, stop)
         except KeyboardInterrupt:
             assert raises
     np.testing.assert_array_equal(in_chunks(gpu, [9]), expected)
     assert not logits.any()
+
+
+@pytest.mark.parametrize("has_timestamps", [True, False])
+def test_timing_covers_every_dispatch_and_keeps_the_result(
+    load, tmp_path, monkeypatch, has_timestamps
+):
+    gpu, _ = load(tiny_llama(tmp_path))
+    expected, n_dispatches = in_chunks(gpu, [1]), gpu.n_dispatches
+    if not has_timestamps:
+        monkeypatch.setattr(gpu._device._device, "_features", set())
+    started = time.perf_counter()
+    with gpu.timing_shaders() as times:
+        np.testing.assert_array_equal(in_chunks(gpu, [1]), expected)
+    assert 0 < sum(each.seconds for each in times.values()) < time.perf_counter() - started
+    assert sum(each.n_dispatches for each in times.values()) == n_dispatches
+    assert sum(each.weight_bytes for each in times.values()) >= gpu.counted.weights
+    np.testing.assert_array_equal(in_chunks(gpu, [1]), expected)
+
+
+def test_bandwidth_is_measured_over_several_bindings(adapter):
+    assert 0 < measure_read_bandwidth(limited(adapter, binding_bytes=5 << 20)) < float("inf")
+
+
+def test_a_library_with_other_signatures_is_refused(adapter, monkeypatch):
+    from nybble.backends.gpu import native
+
+    monkeypatch.setitem(native._SIGNATURES, "wgpuDevicePoll", "uint32_t(*)(WGPUDevice, uint32_t)")
+    with pytest.raises(UnsupportedError, match="WGPU_LIB_PATH"):
+        native.find_functions.__wrapped__()
 
 
 def test_a_refused_allocation_frees_the_earlier_ones(load, tmp_path, monkeypatch):

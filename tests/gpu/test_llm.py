@@ -11,7 +11,7 @@ from support.live_server import live_server
 from support.tiny import tiny_gguf, tiny_llama
 
 from nybble import LLM, NybbleError, loading
-from nybble.backends.gpu import adapters, device
+from nybble.backends.gpu import adapters, connection, device
 from nybble.backends.gpu.memory import OutOfGpuMemory
 from nybble.cli import app
 from nybble.cli.facts import gather_facts
@@ -68,8 +68,8 @@ def lose_device(monkeypatch):
     """Sets the mark that wgpu's report of a loss sets."""
 
     def lose():
-        for connection in device._connections.values():
-            monkeypatch.setattr(connection, "is_lost", True)
+        for shared in connection._connections.values():
+            monkeypatch.setattr(shared, "is_lost", True)
 
     return lose
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from time import perf_counter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,15 +18,19 @@ from nybble.backends.cpu.energies import guess_energies
 from nybble.backends.cpu.layouts import Storages
 from nybble.backends.gpu.adapters import Adapter, is_forked
 from nybble.backends.gpu.compiling import MAX_LOGIT_ROWS, Program, compile_plan
-from nybble.backends.gpu.device import Commands, Copy, Device, never
+from nybble.backends.gpu.device import Copy, Device, never
 from nybble.backends.gpu.memory import Dispatch, row_stride
 from nybble.backends.gpu.stateless import Stateless
 from nybble.backends.gpu.steps import cut_by_outputs
+from nybble.backends.gpu.timing import ShaderTime
 from nybble.backends.gpu.uploading import upload
 from nybble.errors import ClosedError, ResourceError, UnsupportedError
 from nybble.machine import format_bytes
 from nybble.models.operations import Buffer
 from nybble.models.plan import Plan
+
+if TYPE_CHECKING:
+    from nybble.backends.gpu.native import Commands, Recording
 
 Rows = NDArray[np.float32]
 
@@ -32,6 +38,7 @@ Rows = NDArray[np.float32]
 # take a small GPU longer. So a step is cut wherever its rows, times the bytes of weights and KV
 # that they may read, pass this: about 0.14 TFLOP with 4 bits. The host does not wait in between.
 _SUBMISSION_ROW_BYTES = 32 << 30
+_MOST_RECORDED = 1024  # pieces
 
 
 class _Piece(NamedTuple):
@@ -116,7 +123,11 @@ class GpuBackend(Stateless):
         self._free_pages = list(range(n_pages))
         self._n_rows = self._n_wanted = 0
         self._logits: Rows = np.empty((0, self.n_vocab), np.float32)
-        self._ahead: dict[_Piece, list[tuple[Commands, int]]] = {}
+        self._recordings: dict[_Piece, list[Recording]] = {}
+        self._ahead: dict[_Piece, list[Commands]] = {}
+        self._spent: dict[_Piece, list[Recording]] = {}  # to be encoded ahead in the next wait
+        self._labels = [op.label for op in plan.operations]
+        self._times: dict[tuple[str, str], ShaderTime] | None = None
         self._unread: Pending | None = None  # Its outputs are in the read-back buffer.
         self._seconds = dict.fromkeys(("GPU submitting", "GPU encoding ahead", "GPU waiting"), 0.0)
 
@@ -185,6 +196,7 @@ class GpuBackend(Stateless):
         self._unread = None
         if counts != (self._n_rows, self._n_wanted):
             self._ahead.clear()
+            self._spent.clear()
         (self._n_rows, self._n_wanted), self._logits = counts, logits
         device.write(self._program.layout.gpu_buffer, self._program.layout.pack(chunks))
         self._seconds["GPU submitting"] += perf_counter() - started
@@ -205,12 +217,16 @@ class GpuBackend(Stateless):
             returned[program.memory.logits] = self._n_wanted
         piece = _Piece(start, stop, self._n_rows, self._n_wanted, tuple(returned.items()))
         for buffer, rows in inputs.items():
-            padded = np.zeros((len(rows), row_stride(buffer.width)), np.float32)
-            padded[:, : buffer.width] = rows
-            device.write(program.memory.buffer(buffer), padded)
-        for commands, n_dispatches in self._ahead.pop(piece, None) or self._encode(piece):
-            device.submit(commands)
-            self.n_dispatches += n_dispatches
+            if padding := row_stride(buffer.width) - buffer.width:
+                rows = np.pad(rows, ((0, 0), (0, padding)))
+            device.write(program.memory.buffer(buffer), rows.astype(np.float32, copy=False))
+        if self._times is None:
+            recordings = self._spent[piece] = self._record(piece)
+            for commands in self._ahead.pop(piece, None) or map(device.replay, recordings):
+                device.submit(commands)
+            self.n_dispatches += sum(len(each.dispatches) for each in recordings)
+        else:
+            self._run_timed(piece, self._times)
         self._unread = Pending(self, piece, self._logits)
         self._seconds["GPU submitting"] += perf_counter() - started
         return self._unread
@@ -218,6 +234,15 @@ class GpuBackend(Stateless):
     def operation_seconds(self) -> dict[str, float]:
         """The host's time in all steps so far. The device runs during all but the first kind."""
         return dict(self._seconds)
+
+    @contextmanager
+    def timing_shaders(self) -> Iterator[dict[tuple[str, str], ShaderTime]]:
+        """Steps in here run slowly, and add up their time by operation's and shader's label."""
+        self._times = {}
+        try:
+            yield self._times
+        finally:
+            self._times = None
 
     def close(self) -> None:
         device, self._device, self._unread = self._device, None, None
@@ -232,42 +257,70 @@ class GpuBackend(Stateless):
             if self._unread is None or self._unread.wait(should_stop) is not None:
                 pending.results = {}
             return
-        device.start_read(16 + sum(4 * n * row_stride(each.width) for each, n in piece.outputs))
-        if piece not in self._ahead:
-            self._ahead[piece] = list(self._encode(piece))
+        if n_bytes := sum(4 * n * row_stride(each.width) for each, n in piece.outputs):
+            device.start_read(n_bytes)
+        while self._spent:
+            spent, recordings = self._spent.popitem()
+            self._ahead[spent] = list(map(device.replay, recordings))
         encoded = perf_counter()
         self._seconds["GPU encoding ahead"] += encoded - started
-        logits = self._program.memory.logits
-        if device.finish_read(should_stop, lambda data: pending.take(data, logits)):
+        take = partial(pending.take, logits=self._program.memory.logits)
+        if n_bytes and device.finish_read(should_stop, take):
+            self._unread = None
+        elif not n_bytes and device.drain(should_stop):
+            take(memoryview(b""))
             self._unread = None
         self._seconds["GPU waiting"] += perf_counter() - encoded
 
-    def _encode(self, piece: _Piece) -> Iterator[tuple[Commands, int]]:
-        """The piece's submissions, each with its number of dispatches."""
-        device, program = self._open(), self._program
-        batch: list[tuple[Dispatch, int]] = []
+    def _record(self, piece: _Piece) -> list[Recording]:
+        """The piece's submissions. Those of the pieces that were used last are kept."""
+        recordings = self._recordings.pop(piece, None)
+        if recordings is None:
+            device = self._open()
+            *first, last = ([each[1:] for each in batch] for batch in self._batches(piece))
+            recordings = [*map(device.record, first), device.record(last, self._copies(piece))]
+            if len(self._recordings) == _MOST_RECORDED:
+                del self._recordings[next(iter(self._recordings))]
+        self._recordings[piece] = recordings
+        return recordings
+
+    def _run_timed(self, piece: _Piece, times: dict[tuple[str, str], ShaderTime]) -> None:
+        device = self._open()
+        for batch in self._batches(piece):
+            taken = device.time([each[1:] for each in batch])
+            for (index, dispatch, _), seconds in zip(batch, taken, strict=True):
+                key = self._labels[index], dispatch.shader.label
+                times.setdefault(key, ShaderTime()).add(dispatch, seconds)
+            self.n_dispatches += len(batch)
+        device.submit(device.encode((), self._copies(piece)))
+
+    def _batches(self, piece: _Piece) -> Iterator[list[tuple[int, Dispatch, int]]]:
+        """Each submission's dispatches, between their operation's index and their rows."""
+        program = self._program
+        batch: list[tuple[int, Dispatch, int]] = []
         row_bytes = 0
         for index in range(piece.start, piece.stop):
             n_rows = piece.n_wanted if index >= program.first_wanted else piece.n_rows
             if self._selects_rows and index == program.first_wanted and n_rows == piece.n_rows:
                 continue
             if row_bytes > _SUBMISSION_ROW_BYTES:
-                yield device.encode(batch), len(batch)
+                yield batch
                 batch, row_bytes = [], 0
-            batch += [
-                (each, n_rows) for each in program.dispatches[index] if n_rows in each.row_counts
-            ]
+            dispatches = program.dispatches[index]
+            batch += [(index, each, n_rows) for each in dispatches if n_rows in each.row_counts]
             if n_rows > 1:
                 row_bytes += n_rows * program.read_bytes[index]
+        yield batch
+
+    def _copies(self, piece: _Piece) -> list[Copy]:
+        program = self._program
         copies: list[Copy] = []
         end = 0
         for buffer, n_rows in piece.outputs:
             if n_bytes := 4 * n_rows * row_stride(buffer.width):
                 copies.append((program.memory.buffer(buffer), 0, program.readback, end, n_bytes))
                 end += n_bytes
-        # Reading waits only for a submission that wrote to the read-back buffer.
-        marker = (program.layout.gpu_buffer, 0, program.readback, 0, 4)
-        yield device.encode(batch, copies or [marker]), len(batch)
+        return copies
 
     def _check_step(
         self, chunks: Sequence[Chunk], logits: Rows, n_rows: int, n_wanted: int

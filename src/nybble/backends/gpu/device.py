@@ -1,77 +1,31 @@
-"""Everything that is asked of wgpu once an adapter is chosen."""
+"""One model's buffers and commands on an adapter."""
 
 from __future__ import annotations
 
-import logging
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble.backends.gpu.adapters import Adapter, refuse_after_fork
-from nybble.backends.gpu.memory import BufferView, Dispatch, GpuBuffer, OutOfGpuMemory, Shader
-from nybble.errors import ResourceError, UnsupportedError
-from nybble.machine import format_bytes
+from nybble import _core
+from nybble.backends.gpu.adapters import Adapter
+from nybble.backends.gpu.connection import Guard, connect
+from nybble.backends.gpu.memory import BufferView, Dispatch, GpuBuffer, Shader
+from nybble.errors import ResourceError
 
-Commands = Any  # wgpu's command buffer, which can be submitted once
+if TYPE_CHECKING:
+    from nybble.backends.gpu.native import Commands, Recording
+
 Copy = tuple[GpuBuffer, int, GpuBuffer, int, int]  # source and offset, target and offset, bytes
 
-_POLL_S = 0.05
-
-
-@dataclass
-class _SharedDevice:
-    """wgpu's device. A process keeps one for each adapter, so that models share pipelines."""
-
-    device: Any
-    pipelines: dict[Shader, tuple[Any, Any]] = field(default_factory=dict)  # with their layouts
-    is_lost: bool = False
-
-
-class _LossListener(logging.Handler):
-    """wgpu may tell of a lost device only in its log, and without saying which."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if "device was lost" in record.getMessage():
-            for connection in list(_connections.values()):
-                connection.is_lost = True
-
-
-_connections: dict[Any, _SharedDevice] = {}
-# Lost devices are kept, because releasing one would be logged as another loss.
-_lost: list[_SharedDevice] = []
-_connecting = threading.Lock()
-_listener = _LossListener()
-
-
-def _connect(adapter: Adapter) -> _SharedDevice:
-    refuse_after_fork()
-    with _connecting:
-        logging.getLogger("wgpu").addHandler(_listener)
-        handle = adapter.handle
-        if handle in _connections and _connections[handle].is_lost:
-            _lost.append(_connections.pop(handle))
-        if handle not in _connections:
-            features = sorted({"shader-f16", "subgroup"} & set(handle.features))
-            try:
-                device = handle.request_device_sync(
-                    required_features=features, required_limits=dict(handle.limits)
-                )
-            except RuntimeError as error:
-                raise ResourceError(
-                    f"{adapter.name} could not be opened ({_gist(error)}). Close other programs "
-                    'that use it, update its driver, or use device="cpu".'
-                ) from None
-            _connections[handle] = _SharedDevice(device)
-        return _connections[handle]
-
-
-def _gist(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]
+# A sleeping thread wakes tens of microseconds late, which counts when a token changes devices at
+# every layer. So while waits are as short as this, the host spins instead.
+_SPIN_S = 1e-3
+_PATIENCE_S = 0.05  # A shorter wait is not stopped.
 
 
 def never() -> bool:
@@ -86,16 +40,28 @@ class Device:
     """
 
     def __init__(self, adapter: Adapter, *, staging_bytes: int, readback: GpuBuffer) -> None:
-        self._adapter = adapter
-        self._connection = _connect(adapter)
+        from nybble.backends.gpu import native
+
+        self._native = native
+        self._connection = connect(adapter)
         self._device = self._connection.device
+        self._queue = native.Queue(self._device)
+        self._guard = Guard(adapter, self._connection)
+        self._guard.allocated_bytes = staging_bytes
         self._buffers: dict[GpuBuffer, Any] = {}
-        self._bind_groups: dict[tuple[Shader, tuple[GpuBuffer, ...]], Any] = {}
+        # Each has the addresses of its pipeline and of itself.
+        self._bind_groups: dict[tuple[Shader, tuple[GpuBuffer, ...]], tuple[int, int, Any]] = {}
         self._staging_bytes, self._staged_bytes = staging_bytes, 0
         self._readback = readback
-        self._mapping: Any = None  # the promise of a read that has not been finished
+        self._mapping: _core.GpuMapping | None = None  # a read that has not been finished
         self._mapping_bytes = self._staged_before_mapping = 0
-        self.allocated_bytes = staging_bytes
+        self._running: deque[int] = deque()  # the submissions that may not have ended
+        self._last_submission = self._mapping_submission = 0  # The open read waits for the second.
+        self._spin_s = 0.0
+
+    @property
+    def allocated_bytes(self) -> int:
+        return self._guard.allocated_bytes
 
     def allocate(self, gpu_buffers: Iterable[GpuBuffer]) -> None:
         import wgpu
@@ -107,11 +73,11 @@ class Device:
                 usage = wgpu.BufferUsage.UNIFORM
             else:
                 usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC
-            with self._guarded():
+            with self._guard:
                 self._buffers[gpu_buffer] = self._device.create_buffer(
                     size=gpu_buffer.n_bytes, usage=usage | wgpu.BufferUsage.COPY_DST
                 )
-            self.allocated_bytes += gpu_buffer.n_bytes
+            self._guard.allocated_bytes += gpu_buffer.n_bytes
 
     def write(self, gpu_buffer: GpuBuffer, values: NDArray[np.generic], offset: int = 0) -> None:
         """Queue a write, which takes effect after all that has been submitted."""
@@ -122,112 +88,138 @@ class Device:
             piece = data[start : start + self._staging_bytes]
             if self._staged_bytes + len(piece) > self._staging_bytes:
                 self.drain()
-            with self._guarded():
-                self._device.queue.write_buffer(self._buffers[gpu_buffer], offset + start, piece)
+            with self._guard:
+                self._queue.write(self._buffers[gpu_buffer], offset + start, piece)
             self._staged_bytes += len(piece)
+
+    def record(
+        self, dispatches: Sequence[tuple[Dispatch, int]], copies: Iterable[Copy] = ()
+    ) -> Recording:
+        """The dispatches, each with its number of rows, and then the copies, for `replay`."""
+        with self._guard:
+            rows = [(*self._bind(each), *each.workgroups(n_rows)) for each, n_rows in dispatches]
+        return self._native.Recording(
+            np.array(rows, np.uint64).reshape(-1, 5),
+            [
+                (self._buffers[source], start, self._buffers[target], offset, n_bytes)
+                for source, start, target, offset, n_bytes in copies
+            ],
+        )
+
+    def replay(self, recording: Recording) -> Commands:
+        with self._guard:
+            return self._queue.encode(recording)
 
     def encode(
         self, dispatches: Sequence[tuple[Dispatch, int]], copies: Iterable[Copy] = ()
     ) -> Commands:
-        """Encode the dispatches, each with its number of rows, and then the copies."""
-        with self._guarded():
-            encoder = self._device.create_command_encoder()
-            if dispatches:
-                compute = encoder.begin_compute_pass()
-                current = None
-                for dispatch, n_rows in dispatches:
-                    pipeline, bind_group = self._bind(dispatch)
-                    if pipeline is not current:
-                        compute.set_pipeline(current := pipeline)
-                    compute.set_bind_group(0, bind_group)
-                    compute.dispatch_workgroups(*dispatch.workgroups(n_rows))
-                compute.end()
-            for source, source_start, target, target_start, n_bytes in copies:
-                encoder.copy_buffer_to_buffer(
-                    self._buffers[source],
-                    source_start,
-                    self._buffers[target],
-                    target_start,
-                    n_bytes,
-                )
-            return encoder.finish()
+        """Record and replay, for commands that are needed once."""
+        return self.replay(self.record(dispatches, copies))
 
     def submit(self, commands: Commands) -> None:
-        with self._guarded():
-            # Submitting to a lost device aborts the process, whereas this only raises.
-            self._device.create_bind_group_layout(entries=[])
-            self._check()
-            self._device.queue.submit([commands])
+        with self._guard:
+            self._queue.probe()
+            self._guard.check()
+            self._last_submission = self._queue.submit(commands)
+            self._running.append(self._last_submission)
+
+    def time(self, dispatches: Sequence[tuple[Dispatch, int]]) -> list[float]:
+        """Run the dispatches, and return each one's seconds.
+
+        On an adapter without timestamps, each includes a round trip to the device.
+        """
+        seconds: list[float] = []
+        if "timestamp-query" in self._device.features:
+            rows, most = self.record(dispatches).dispatches, self._native.MOST_TIMED
+            for start in range(0, len(rows), most):
+                with self._guard:
+                    seconds += self._queue.time(rows[start : start + most])
+            return seconds
+        self.drain()
+        for each in dispatches:
+            commands, started = self.encode([each]), perf_counter()
+            self.submit(commands)
+            self.drain()
+            seconds.append(perf_counter() - started)
+        return seconds
 
     def start_read(self, n_bytes: int) -> None:
         """Ask for the read-back buffer. Until `finish_read`, no submission may copy to it."""
         if self._mapping is None:
-            with self._guarded():
-                # Plain "READ" would make a submission of its own.
-                self._mapping = self._buffers[self._readback].map_async("READ_NOSYNC", 0, n_bytes)
             self._mapping_bytes, self._staged_before_mapping = n_bytes, self._staged_bytes
+            self._mapping_submission = self._last_submission
+            with self._guard:
+                self._mapping = self._queue.map(self._buffers[self._readback], n_bytes)
 
     def finish_read(
         self, should_stop: Callable[[], bool], take: Callable[[memoryview], None] | None = None
     ) -> bool:
         """Wait, and lend the bytes to `take`. If stopped, return False and keep the read open."""
-        if self._mapping is None:
+        mapping = self._mapping
+        if mapping is None:
             return True
-        self._check()
-        # wgpu has no public wait with a timeout.
-        while not self._mapping._thread_event.wait(_POLL_S):
-            self._check()
-            if should_stop():
-                return False
-        mapping, self._mapping = self._mapping, None
-        try:
-            mapping.sync_wait()
-        except RuntimeError:
-            self._connection.is_lost = True
-        with self._guarded():
+        if not self._wait(mapping, self._mapping_submission, should_stop):
+            return False
+        while not mapping.status:  # Another thread's poll may be about to call back.
+            self._guard.check()
+            self._queue.wait(mapping, self._mapping_submission, 0)
+        self._connection.is_lost |= self._queue.has_failed(mapping)
+        with self._guard:
             buffer = self._buffers[self._readback]
             try:
+                self._mapping = None
                 if take:
-                    take(buffer.read_mapped(0, self._mapping_bytes, copy=False))
+                    take(self._queue.view(buffer, self._mapping_bytes))
             finally:
-                buffer.unmap()
+                self._queue.unmap(buffer)
         self._staged_bytes -= self._staged_before_mapping
         return True
 
     def drain(self, should_stop: Callable[[], bool] = never) -> bool:
-        """Wait for all that has been written or submitted. It spoils the read-back buffer."""
+        """Wait for all that has been written or submitted."""
         if not self.finish_read(should_stop):
             return False
-        with self._guarded():
-            encoder = self._device.create_command_encoder()
-            encoder.clear_buffer(self._buffers[self._readback], 0, 16)
-            commands = encoder.finish()
-        self.submit(commands)
-        self.start_read(16)
-        return self.finish_read(should_stop)
+        self.submit(self.encode(()))
+        if not self._wait(None, self._last_submission, should_stop):
+            return False
+        self._staged_bytes = 0
+        return True
 
     def close(self) -> None:
-        if self._readback in self._buffers:
-            with suppress(ResourceError):
-                self.drain()
+        with suppress(ResourceError):
+            self.drain()
         self._bind_groups.clear()
         while self._buffers:
             self._buffers.popitem()[1].destroy()
         with suppress(ResourceError):
             self.submit(self.encode(()))  # wgpu frees destroyed buffers as it submits
 
-    def _bind(self, dispatch: Dispatch) -> tuple[Any, Any]:
+    def _wait(
+        self, mapping: _core.GpuMapping | None, last: int, should_stop: Callable[[], bool]
+    ) -> bool:
+        """Wait for submissions up to `last`, one at a time, since wgpu's wait has no timeout."""
+        running, started = self._running, perf_counter()
+        while running and running[0] <= last:
+            if perf_counter() - started > _PATIENCE_S and should_stop():
+                return False
+            with self._guard:
+                self._queue.wait(mapping, running[0], self._spin_s)
+            running.popleft()
+        self._spin_s = _SPIN_S if perf_counter() - started < _SPIN_S else 0.0
+        return True
+
+    def _bind(self, dispatch: Dispatch) -> tuple[int, int]:
         shader, key = dispatch.shader, (dispatch.shader, dispatch.bindings)
         if key not in self._bind_groups:
             pipelines = self._connection.pipelines
             if shader not in pipelines:
-                module = self._device.create_shader_module(label=shader.label, code=shader.source)
+                module = self._native.compile_shader(self._device, shader.label, shader.source)
                 pipeline = self._device.create_compute_pipeline(
                     label=shader.label,
                     layout="auto",
                     compute={"module": module, "entry_point": "main"},
                 )
-                self._check()
+                self._guard.check()
                 pipelines[shader] = pipeline, pipeline.get_bind_group_layout(0)
             pipeline, layout = pipelines[shader]
             entries = [
@@ -235,9 +227,9 @@ class Device:
                 for index, gpu_buffer in enumerate(dispatch.bindings)
             ]
             group = self._device.create_bind_group(layout=layout, entries=entries)
-            self._bind_groups[key] = pipeline, group
-        bound: tuple[Any, Any] = self._bind_groups[key]
-        return bound
+            address_of = self._native.address_of
+            self._bind_groups[key] = address_of(pipeline), address_of(group), group
+        return self._bind_groups[key][:2]
 
     def _resource(self, gpu_buffer: GpuBuffer) -> dict[str, Any]:
         whole, start = (
@@ -246,34 +238,3 @@ class Device:
             else (gpu_buffer, 0)
         )
         return {"buffer": self._buffers[whole], "offset": start, "size": gpu_buffer.n_bytes}
-
-    def _check(self) -> None:
-        refuse_after_fork()
-        if self._connection.is_lost:
-            raise ResourceError(
-                f"The GPU ({self._adapter.name}) was lost: its driver was reset, or it ran out of "
-                'memory. Load the model again, with a smaller vram_budget or with device="cpu".'
-            )
-
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        import wgpu
-
-        self._check()
-        try:
-            yield
-        except (wgpu.GPUError, MemoryError) as error:
-            self._connection.is_lost |= "device is lost" in str(error)
-            self._check()
-            name = self._adapter.name
-            is_memory = isinstance(error, wgpu.GPUOutOfMemoryError | MemoryError)
-            if is_memory or "not enough memory" in str(error).lower():
-                raise OutOfGpuMemory(
-                    f"{name} ran out of memory after {format_bytes(self.allocated_bytes)}. "
-                    "Lower vram_budget or context, or close other programs that use it."
-                ) from None
-            raise UnsupportedError(
-                f"{name} refused a command ({_gist(error)}). "
-                'Update its driver, or use device="cpu".'
-            ) from error
-        self._check()
