@@ -12,12 +12,10 @@ from support.reference import FLOAT_TOLERANCE, INT8_TOLERANCE, random_tokens, re
 from support.tiny import LLAMA, gguf_metadata, tiny_gguf, tiny_mixtral
 
 from nybble import LLM, NybbleError
-from nybble.backends.gpu.compiling import check_layouts
 from nybble.checkpoints import open_checkpoint
 from nybble.checkpoints.fingerprint import fingerprint
 from nybble.checkpoints.gguf import TYPE_NAMES
 from nybble.cli.facts import gather_facts
-from nybble.loading import check_options, resolve_config
 
 pytestmark = pytest.mark.slow
 
@@ -122,8 +120,6 @@ def test_a_scale_stays_with_a_matrix_that_was_quantized_to_another_type(tmp_path
     assert_same_model(path, values, {})
     with pytest.raises(NybbleError, match="is Q4_0 with a scale, whose weights cannot be skipped"):
         LLM(path, sparsity=0.3)
-    with open_checkpoint(path) as checkpoint, pytest.raises(NybbleError, match="GPU back end"):
-        check_layouts(resolve_config(checkpoint, check_options()).storages)
 
 
 def test_inspect_counts_the_scales_of_rows_as_memory(tmp_path):

@@ -123,21 +123,14 @@ def start_product(start, tensor, **settings):
 @pytest.mark.parametrize("layout", TRAITS)
 def test_strips_are_as_long_as_the_cores(layout):
     scale_types = (Layout.F16, Layout.BF16, Layout.F32)
+    if layout in (Layout.BINARY, Layout.BASE3) or TRAITS[layout].index_bits:
+        scale_types = scale_types[:1]
     for shape in product((1, 32, 250, 257, 4096), (1, 2, 4, 8), scale_types):
         storage = Storage(layout, _core.STRIP_ROWS, *shape)
         assert strip_bytes(storage) == storage.n_bytes
 
 
-ON_GPU = [encoding for encoding in BLOCKS if _core.lossless_layout(encoding) in TRAITS]
-
-
-@pytest.mark.parametrize("encoding", [each for each in BLOCKS if each not in ON_GPU])
-def test_other_encodings_are_refused_by_name(start, rng, encoding):
-    with pytest.raises(NybbleError, match=f"is {encoding}, which the GPU back end cannot run"):
-        start_product(start, encoded_matrix(rng, encoding, 32, 256)[0])
-
-
-@pytest.mark.parametrize("encoding", ON_GPU)
+@pytest.mark.parametrize("encoding", BLOCKS)
 def test_every_encoding_matches_float64(start, rng, encoding):
     is_float = encoding in FLOAT_ENCODINGS
     tensor, dense = encoded_matrix(rng, encoding, 81, 531 if is_float else 768)
@@ -145,7 +138,8 @@ def test_every_encoding_matches_float64(start, rng, encoding):
         run = start_product(start, tensor, activations=activations)
         for n_rows in (FEW, MANY):
             x = normal(rng, n_rows, tensor.shape[1])
-            seen = x if is_float or activations == "float" else rounded(x)
+            takes_floats = is_float or encoding == "F8_E4M3" or activations == "float"
+            seen = x if takes_floats else rounded(x)
             assert_within(run(x), *multiply(seen, dense))
 
 

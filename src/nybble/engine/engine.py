@@ -97,7 +97,7 @@ class Engine:
 
     def bytes_for(self, n_tokens: int) -> int:
         """The cache budget that one sequence of this length needs."""
-        return self._open_core().cache.footprint.bytes_for(n_tokens)
+        return self._open_core().cache.budget_for(n_tokens)
 
     def occupancy(self) -> Occupancy:
         """Any thread may ask."""

@@ -97,6 +97,8 @@ def start_on_gpu(
         # The GPU's pages are allocated already, so the prefix cache may have all of them.
         sizes = [Footprint(each).bytes_for(fit.n_pages * each.page_tokens) for each in backends]
         limits = [CacheLimits(n_bytes, n_bytes) for n_bytes in sizes]
+        if backend.state_bytes:
+            limits[0] = limits[0]._replace(max_states=placement.n_states)
         drafters = _make_drafters(backends, configs, options, limits)
         use = GpuUse(str(adapter), placement.describe(), placement.facts())
         engine = Engine(backend, limits[0], None, drafters)

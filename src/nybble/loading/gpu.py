@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 from nybble._core import PAGE_TOKENS
 from nybble.backends.base import Backend
 from nybble.backends.cpu import Workers
 from nybble.backends.gpu.adapters import Adapter
 from nybble.backends.gpu.memory import BASELINE, OutOfGpuMemory
+from nybble.backends.gpu.states import USUAL_STATES
 from nybble.backends.split import Placement, place, start_backend
 from nybble.checkpoints import Checkpoint
+from nybble.engine.cache.manager import SPARE_STATES_SHARE
+from nybble.engine.scheduler import MAX_RUNNING
 from nybble.errors import OptionError, ResourceError
 from nybble.loading.config import ResolvedConfig
 from nybble.loading.devices import ALL_LAYERS
@@ -25,6 +29,7 @@ CAPPED_CONTEXT = 4096
 _SHARE_OF_OWN_MEMORY = 0.8  # the rest is for the driver and the desktop
 _SHARE_OF_FREE_RAM = 0.5
 _BACK_OFF = 0.75
+_MOST_STATES = 2 * MAX_RUNNING
 _USE_RAM = ("integrated", "software")
 
 
@@ -55,7 +60,9 @@ class GpuPlanner:
         self._options, self._share, self._adapter = options, options.gpu, adapter
         self._firing = firing_counts(checkpoint, self._config.spec)
         self._page_bytes = PAGE_TOKENS * sum(config.costs.kv_bytes for config in configs)
-        check_budget(options.cache_budget, PAGE_TOKENS, self._page_bytes)
+        self._capabilities = adapter.capabilities if adapter else BASELINE
+        self._pair_bytes = 2 * sum(config.costs.state_bytes for config in configs)
+        check_budget(options.cache_budget, PAGE_TOKENS, self._page_bytes + self._pair_bytes)
 
     def fit(self) -> Fit:
         """The placement and context that loading tries first."""
@@ -105,9 +112,7 @@ class GpuPlanner:
 
     def _place(self, context: int, room: int | None, n_layers: int | None = None) -> Fit:
         config, options = self._config, self._options
-        n_pages = -(-context // PAGE_TOKENS)
-        if options.cache_budget is not None:
-            n_pages = options.cache_budget // self._page_bytes
+        n_pages, n_states = self._size_pools(context)
         n_layers = n_layers or self._share.n_layers
         budget = room if n_layers is None else None
         placement = place(
@@ -117,12 +122,30 @@ class GpuPlanner:
             kv=options.kv,
             activations=options.activations,
             n_pages=n_pages,
-            capabilities=self._adapter.capabilities if self._adapter else BASELINE,
+            n_states=n_states,
+            capabilities=self._capabilities,
             budget=budget,
             n_layers=n_layers,
             firing=self._firing,
         )
         return Fit(placement, context, n_pages, budget)
+
+    def _size_pools(self, context: int) -> tuple[int, int]:
+        """The numbers of KV pages and of recurrent states."""
+        n_pages, budget = -(-context // PAGE_TOKENS), self._options.cache_budget
+        state_bytes, n_spare = self._config.costs.state_bytes, USUAL_STATES - 2
+        if state_bytes:
+            room = max(n_pages * self._page_bytes, n_spare * state_bytes)
+            if budget is not None:
+                least = self._pair_bytes + self._page_bytes
+                room = min(int(SPARE_STATES_SHARE * budget), budget - least)
+            largest = max(4 * prod(slot.shape) for slot in self._config.plan.recurrent_slots)
+            # Half a binding leaves room for a slot's padding.
+            most = min(_MOST_STATES, self._capabilities.binding_bytes // 2 // largest)
+            n_spare = max(0, min(room // state_bytes, most - 2))
+        if budget is not None and self._page_bytes:
+            n_pages = (budget - self._pair_bytes - n_spare * state_bytes) // self._page_bytes
+        return n_pages, 2 + n_spare
 
     def _start(self, fit: Fit, workers: Workers) -> Backend:
         assert self._adapter is not None
@@ -162,7 +185,7 @@ class GpuPlanner:
         """Warn if the placement exceeds the machine's free RAM, which some adapters share."""
         assert self._adapter is not None
         placement, drafts = fit.placement, self._configs[1:]
-        pool = fit.n_pages * self._page_bytes
+        pool = fit.n_pages * self._page_bytes + placement.n_states * self._config.costs.state_bytes
         needed = placement.cpu_weight_bytes + sum(draft.weight_bytes for draft in drafts)
         needed += max(pool - placement.footprint.kv, 0)
         if self._adapter.kind in _USE_RAM:

@@ -5,17 +5,23 @@ from __future__ import annotations
 from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nybble import _core
 
 ENCODINGS = ("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M")
 
 
-@cache
-def codebook(encoding: str) -> _core.Codebook:
+def read_grid(encoding: str) -> NDArray[np.float32]:
+    """The levels of each entry's weights."""
     from gguf import quants
 
     kind = getattr(quants, encoding)
     kind.init_grid()
-    ranks = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape))
-    return _core.Codebook(ranks.astype(np.uint8))
+    return np.reshape(kind.grid, kind.grid_shape)
+
+
+@cache
+def codebook(encoding: str) -> _core.Codebook:
+    grid = read_grid(encoding)
+    return _core.Codebook(np.searchsorted(np.unique(grid), grid).astype(np.uint8))

@@ -20,7 +20,7 @@ from nybble.backends.gpu.adapters import Adapter, is_forked
 from nybble.backends.gpu.compiling import MAX_LOGIT_ROWS, Program, compile_plan
 from nybble.backends.gpu.device import Copy, Device, never
 from nybble.backends.gpu.memory import Dispatch, row_stride
-from nybble.backends.gpu.stateless import Stateless
+from nybble.backends.gpu.states import USUAL_STATES, rewind
 from nybble.backends.gpu.steps import cut_by_outputs
 from nybble.backends.gpu.timing import ShaderTime
 from nybble.backends.gpu.uploading import upload
@@ -78,7 +78,7 @@ class Pending:
         self.results = results
 
 
-class GpuBackend(Stateless):
+class GpuBackend:
     """Implements Backend. The Plan may be any subset of a model's operations, in order.
 
     Its pages are allocated at the start, so all slots form one cache group without a window.
@@ -101,6 +101,7 @@ class GpuBackend(Stateless):
         n_pages: int,
         threads: int,
         exported: Collection[Buffer] = (),
+        n_states: int = USUAL_STATES,
     ) -> None:
         program = compile_plan(
             plan,
@@ -110,6 +111,7 @@ class GpuBackend(Stateless):
             n_pages=n_pages,
             capabilities=adapter.capabilities,
             exported=exported,
+            n_states=n_states,
         )
         _check_bindings(program, adapter)
         self.adapter, self.n_pages, self.n_vocab = adapter, n_pages, plan.logits.width
@@ -117,6 +119,8 @@ class GpuBackend(Stateless):
         page_bytes = sum(bank.page_bytes for bank in program.banks if 0 in bank.pages)
         self.groups: Sequence[CacheGroup] = [CacheGroup(page_bytes)] if page_bytes else []
         self.max_step_tokens = program.memory.max_rows
+        self.state_bytes = program.states.state_bytes
+        self._last_chunks: Sequence[Chunk] = ()
         self.n_dispatches = 0  # in all steps so far
         self._program, self._exported = program, {*exported, plan.hidden}
         self._selects_rows = plan.row_selection is not None
@@ -166,6 +170,19 @@ class GpuBackend(Stateless):
             copies.append((relay, 0, new.gpu_buffer, new.pages.index(target) * size, size))
         device.submit(device.encode((), copies))
 
+    def allocate_state(self) -> int:
+        self._open()
+        return self._program.states.allocate()
+
+    def free_state(self, state: int) -> None:
+        self._open()
+        self._program.states.free(state)
+
+    def rewind_state(self, chunk_index: int, n_tokens: int) -> None:
+        chunks = self._last_chunks
+        rewind(self, chunks[chunk_index], n_tokens)
+        self._last_chunks = chunks
+
     def step(
         self,
         chunks: Sequence[Chunk],
@@ -176,6 +193,7 @@ class GpuBackend(Stateless):
         # What a stopped step had submitted still runs, and may take long.
         if not self._open().finish_read(should_stop):
             return False
+        self._last_chunks = chunks
         hidden = [self._hidden] if output == "hidden" and self._hidden else []
         stop = len(self._program.dispatches) - len(hidden)  # The head is the last operation.
         for part in cut_by_outputs(chunks, self.max_logit_rows):
@@ -199,6 +217,8 @@ class GpuBackend(Stateless):
             self._spent.clear()
         (self._n_rows, self._n_wanted), self._logits = counts, logits
         device.write(self._program.layout.gpu_buffer, self._program.layout.pack(chunks))
+        if self.state_bytes:
+            device.write(self._program.states.runs, self._program.states.pack(chunks))
         self._seconds["GPU submitting"] += perf_counter() - started
 
     def submit(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from nybble.backends.base import USUAL_STEP_TOKENS
 from nybble.backends.cpu.layouts import Storages
-from nybble.backends.gpu import products, rowwise
+from nybble.backends.gpu import products, recurrent, rowwise
 from nybble.backends.gpu.attention import Bank, Cache
 from nybble.backends.gpu.memory import (
     BufferView,
@@ -17,12 +17,11 @@ from nybble.backends.gpu.memory import (
     MemoryPlan,
     row_stride,
 )
-from nybble.backends.gpu.products.traits import TRAITS
+from nybble.backends.gpu.scaling import compile_scaling
+from nybble.backends.gpu.states import USUAL_STATES, StatePool
 from nybble.backends.gpu.steps import StepLayout
-from nybble.errors import UnsupportedError
 from nybble.models import operations as ops
 from nybble.models.plan import Plan
-from nybble.models.state import Recurrent
 
 MAX_LOGIT_ROWS = 64
 _MOST_STAGING_BYTES = 8 << 20  # beyond a step's own upload
@@ -35,7 +34,7 @@ class GpuFootprint:
     """Bytes on the device."""
 
     weights: int
-    kv: int
+    kv: int  # with the recurrent states
     scratch: int
 
     @property
@@ -53,6 +52,7 @@ class Program:
     logits_writer: int | None
     banks: list[Bank]
     relay: GpuBuffer  # a page passes through it when copied
+    states: StatePool
     readback: GpuBuffer
     gpu_buffers: list[GpuBuffer]  # all that are allocated
     staging_bytes: int
@@ -65,32 +65,6 @@ class Program:
         return GpuFootprint(**sizes)
 
 
-def check_operations(plan: Plan) -> None:
-    """Refuse recurrent state, even in the CPU's part of a split, whose steps cut chunks in two."""
-    for op in plan.operations:
-        if any(isinstance(slot, Recurrent) for slot in op.slots_written()):
-            raise op.unsupported_by(*_REFUSAL)
-
-
-def check_layouts(storages: Storages) -> None:
-    for tensor, storage in storages.items():
-        if tensor.hadamard:
-            raise UnsupportedError(
-                f"Tensor {tensor.name!r} needs a Hadamard transform, which the GPU back end does "
-                'not have. Use device="cpu".'
-            )
-        if storage.layout not in TRAITS:
-            raise UnsupportedError(
-                f"Tensor {tensor.name!r} is {tensor.encoding}, which the GPU back end cannot run. "
-                'Use device="cpu", or the model\'s Q4_K_M file.'
-            )
-        if tensor.row_scales is not None:
-            raise UnsupportedError(
-                f"Tensor {tensor.name!r} has a tensor of scales, which the GPU back end does not "
-                'apply. Use device="cpu".'
-            )
-
-
 def count_bytes(
     plan: Plan,
     storages: Storages,
@@ -100,6 +74,7 @@ def count_bytes(
     n_pages: int,
     capabilities: Capabilities,
     exported: Collection[ops.Buffer] = (),
+    n_states: int = USUAL_STATES,
 ) -> GpuFootprint:
     """What a GpuBackend with the same arguments allocates."""
     return compile_plan(
@@ -110,6 +85,7 @@ def count_bytes(
         n_pages=n_pages,
         capabilities=capabilities,
         exported=exported,
+        n_states=n_states,
     ).footprint
 
 
@@ -122,9 +98,8 @@ def compile_plan(
     n_pages: int,
     capabilities: Capabilities,
     exported: Collection[ops.Buffer] = (),
+    n_states: int = USUAL_STATES,
 ) -> Program:
-    check_operations(plan)
-    check_layouts(storages)
     operations = plan.operations
     cached = [op for op in operations if isinstance(op, ops.StoreKV | ops.Attend)]
     max_rows = plan.max_rows or USUAL_STEP_TOKENS
@@ -139,6 +114,7 @@ def compile_plan(
         max_rows,
     )
     cache = Cache(memory, layout, kv, n_pages)
+    states = StatePool(n_states, max_rows)
     logits_writer = _find_logits_writer(plan)
     first_wanted = plan.row_selection
     if first_wanted is None:  # A piece that has the head but no SelectOutputRows lies after it.
@@ -149,7 +125,7 @@ def compile_plan(
     for index, op in enumerate(operations):
         if index == first_wanted:
             memory.rows = layout.wanted_rows
-        dispatches.append(_compile_operation(memory, cache, op))
+        dispatches.append(_compile_operation(memory, cache, states, op))
 
     outputs = list(dict.fromkeys(memory.buffer(buffer) for buffer in exported))
     n_returned_bytes = sum(gpu_buffer.n_bytes for gpu_buffer in outputs)
@@ -182,6 +158,7 @@ def compile_plan(
         logits_writer,
         banks,
         relay,
+        states,
         readback,
         gpu_buffers,
         staging_bytes,
@@ -189,7 +166,7 @@ def compile_plan(
 
 
 def _count_read_bytes(op: ops.Operation, dispatches: list[Dispatch]) -> int:
-    if isinstance(op, ops.Embed | ops.StoreKV):
+    if isinstance(op, ops.Embed | ops.StoreKV | ops.Convolve):
         return 0
     gpu_buffers = {gpu_buffer for dispatch in dispatches for gpu_buffer in dispatch.bindings}
     return sum(gpu_buffer.n_bytes for gpu_buffer in gpu_buffers if gpu_buffer.kind != "scratch")
@@ -202,8 +179,10 @@ def _find_logits_writer(plan: Plan) -> int | None:
     return None
 
 
-def _compile_operation(memory: MemoryPlan, cache: Cache, op: ops.Operation) -> list[Dispatch]:
-    if op.cpu_only_trait():
+def _compile_operation(
+    memory: MemoryPlan, cache: Cache, states: StatePool, op: ops.Operation
+) -> list[Dispatch]:
+    if isinstance(op, ops.StoreKV | ops.Attend) and op.cpu_only_trait():
         raise op.unsupported_by(*_REFUSAL)
     match op:
         case ops.Embed():
@@ -216,9 +195,16 @@ def _compile_operation(memory: MemoryPlan, cache: Cache, op: ops.Operation) -> l
             return cache.store(op)
         case ops.Attend():
             return cache.attend(op)
-        case ops.Experts(shared=None, accumulate=True):
+        case ops.Experts():
             return products.experts(memory, op)
         case ops.SelectOutputRows():
             return rowwise.select_rows(memory, op)
-        case _:
-            raise op.unsupported_by(*_REFUSAL)
+        case ops.Convolve():
+            return recurrent.convolve(memory, states, op)
+        case ops.DeltaRule():
+            return recurrent.delta_rule(memory, states, op)
+        case ops.SelectiveScan():
+            return recurrent.selective_scan(memory, states, op)
+    if (dispatches := compile_scaling(memory, op)) is None:
+        raise op.unsupported_by(*_REFUSAL)
+    return dispatches

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from importlib.resources import files
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,6 +59,15 @@ class GpuBuffer:
     # A tuple stands for whole matrices of one size, which lie one after another.
     contents: NDArray[np.generic] | WeightBytes | tuple[Tensor, ...] | None = None
     is_uniform: bool = False
+    read_tail: Callable[[], NDArray[np.uint32]] | None = None  # what follows the matrices
+
+
+class VectorPlace(NamedTuple):
+    """Where a matrix's bias or row scales lie, as float32 values."""
+
+    gpu_buffer: GpuBuffer
+    offset: int  # in bytes
+    rows: range  # of the matrix
 
 
 class BufferView(GpuBuffer):
@@ -100,6 +110,10 @@ class MemoryPlan:
     logits: Buffer
     max_logit_rows: int
     max_rows: int  # tokens in a step
+    # By the matrix, and "row_scales" or the name of the vector in its Projection.
+    vector_places: defaultdict[tuple[Tensor, str], list[VectorPlace]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
     _shared: dict[Hashable, GpuBuffer] = field(default_factory=dict)
 
     def buffer(self, buffer: Buffer) -> GpuBuffer:

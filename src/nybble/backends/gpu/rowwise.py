@@ -12,11 +12,20 @@ _FEW_THREADS, _MANY_THREADS = 64, 256
 
 
 def norm(memory: MemoryPlan, op: Norm) -> list[Dispatch]:
-    width, has_bias = len(op.weight), op.bias is not None
+    width, has_bias = len(op.weight) // op.n_groups, op.bias is not None
     is_wide = width > 512 and memory.capabilities.workgroup_threads >= _MANY_THREADS
     stride, is_centred = row_stride(op.out.width), op.kind == "layer"
     bindings = [
-        uniform(memory, width, stride, is_centred, has_bias, op.accumulate, float(op.epsilon)),
+        uniform(
+            memory,
+            width,
+            op.n_groups,
+            stride,
+            is_centred,
+            has_bias,
+            op.accumulate,
+            float(op.epsilon),
+        ),
         memory.constant(op.weight if op.bias is None else np.concatenate([op.weight, op.bias])),
         memory.buffer(op.out),
     ]

@@ -66,7 +66,10 @@ class StepLayout:
 
 
 def cut_by_outputs(chunks: Sequence[Chunk], most_outputs: int) -> Iterator[list[Chunk]]:
-    """The same tokens in the same order, as steps that each want at most so many outputs."""
+    """The same tokens in the same order, as steps that each want at most so many outputs.
+
+    The later parts of a chunk update its next recurrent state in place.
+    """
     step: list[Chunk] = []
     room = most_outputs
     for chunk in chunks:
@@ -80,6 +83,7 @@ def cut_by_outputs(chunks: Sequence[Chunk], most_outputs: int) -> Iterator[list[
                     tokens=rest.tokens[n_taken:],
                     start=rest.start + n_taken,
                     n_outputs=rest.n_outputs - room,
+                    state=rest.next_state,
                 )
             yield step
             step, room = [], most_outputs

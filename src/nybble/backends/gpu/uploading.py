@@ -28,16 +28,21 @@ def upload(
     energies: Mapping[Tensor, Vector],
     threads: int,
 ) -> None:
-    parts: dict[Tensor, list[tuple[GpuBuffer, int, int]]] = {}  # where to, and from which byte
+    parts: dict[Tensor, list[tuple[GpuBuffer, int, slice]]] = {}  # where to, and which bytes
     for gpu_buffer in gpu_buffers:
+        n_bytes = gpu_buffer.n_bytes
+        if gpu_buffer.read_tail:
+            tail = gpu_buffer.read_tail()
+            n_bytes -= tail.nbytes
+            device.write(gpu_buffer, tail, n_bytes)
         if isinstance(gpu_buffer.contents, WeightBytes):
-            parts.setdefault(gpu_buffer.contents.tensor, []).append(
-                (gpu_buffer, 0, gpu_buffer.contents.start)
-            )
+            start = gpu_buffer.contents.start
+            target = gpu_buffer, 0, slice(start, start + n_bytes)
+            parts.setdefault(gpu_buffer.contents.tensor, []).append(target)
         elif isinstance(gpu_buffer.contents, tuple):
+            size = n_bytes // len(gpu_buffer.contents)
             for index, tensor in enumerate(gpu_buffer.contents):
-                offset = index * gpu_buffer.n_bytes // len(gpu_buffer.contents)
-                parts.setdefault(tensor, []).append((gpu_buffer, offset, 0))
+                parts.setdefault(tensor, []).append((gpu_buffer, index * size, slice(size)))
         elif gpu_buffer.contents is not None:
             device.write(gpu_buffer, gpu_buffer.contents)
 
@@ -48,8 +53,8 @@ def upload(
     ):
         for tensor, targets in parts.items():
             strips = _pack({tensor: storages[tensor].in_strips}, energies, workers)
-            for gpu_buffer, offset, start in targets:
-                device.write(gpu_buffer, strips[start : start + gpu_buffer.n_bytes], offset)
+            for gpu_buffer, offset, piece in targets:
+                device.write(gpu_buffer, strips[piece], offset)
             del strips
     device.drain()
 

@@ -34,3 +34,8 @@ def uniform(memory: MemoryPlan, *fields: int | float) -> GpuBuffer:
     return memory.shared(
         ("uniform", data), lambda: memory.constant(np.frombuffer(data, np.uint8), is_uniform=True)
     )
+
+
+def declare(*variables: str) -> str:
+    """Each is "<address space> name: type". They are bound in this order."""
+    return "".join(f"@group(0) @binding({i}) var{each};\n" for i, each in enumerate(variables))

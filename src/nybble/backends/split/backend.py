@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from nybble.backends.base import CacheGroup, Chunk, Output
+from nybble.backends.base import NO_STATE, CacheGroup, Chunk, Output
 from nybble.backends.cpu import CpuBackend, Workers
 from nybble.backends.gpu.adapters import Adapter
 from nybble.backends.gpu.backend import GpuBackend
-from nybble.backends.gpu.stateless import Stateless
+from nybble.backends.gpu.states import rewind
 from nybble.backends.gpu.steps import cut_by_outputs
 from nybble.backends.split.placement import Placement
 from nybble.backends.split.stages import Rows, Segment, Side, Stage
@@ -38,6 +38,7 @@ def start_backend(
         kv=kv,
         activations=activations,
         n_pages=placement.n_pages,
+        n_states=placement.n_states,
         threads=threads,
         exported=() if isinstance(parts, Side) else parts.exported,
     )
@@ -59,7 +60,7 @@ def start_backend(
     return SplitBackend(gpu, cpu, parts.stages)
 
 
-class SplitBackend(Stateless):
+class SplitBackend:
     """Implements Backend. A page is the GPU's of that number, and one in each CPU group."""
 
     is_sparse = False
@@ -67,6 +68,10 @@ class SplitBackend(Stateless):
     def __init__(self, gpu: GpuBackend, cpu: CpuBackend, stages: Sequence[Stage]) -> None:
         self._gpu, self._cpu, self._stages = gpu, cpu, stages
         self._cpu_pages: list[dict[int, int]] = [{} for _ in cpu.groups]
+        self._cpu_states: dict[int, int] = {}  # by the GPU's
+        self._spare_state = NO_STATE
+        self.state_bytes = gpu.state_bytes + cpu.state_bytes
+        self._last_chunks: Sequence[Chunk] = ()
         self.n_vocab, self.hidden_size = cpu.n_vocab, cpu.hidden_size
         self.page_tokens, self.segment_tokens = cpu.page_tokens, cpu.segment_tokens
         page_bytes = sum(group.page_bytes for group in (*gpu.groups, *cpu.groups))
@@ -99,6 +104,26 @@ class SplitBackend(Stateless):
         for cpu_group, pages in enumerate(self._cpu_pages):
             self._cpu.copy_page(cpu_group, pages[source], pages[target])
 
+    def allocate_state(self) -> int:
+        state = self._gpu.allocate_state()
+        try:
+            if self._cpu.state_bytes:
+                self._cpu_states[state] = self._cpu.allocate_state()
+        except BaseException:
+            self._gpu.free_state(state)
+            raise
+        return state
+
+    def free_state(self, state: int) -> None:
+        self._gpu.free_state(state)
+        if state in self._cpu_states:
+            self._cpu.free_state(self._cpu_states.pop(state))
+
+    def rewind_state(self, chunk_index: int, n_tokens: int) -> None:
+        chunks = self._last_chunks
+        rewind(self, chunks[chunk_index], n_tokens)
+        self._last_chunks = chunks
+
     def step(
         self,
         chunks: Sequence[Chunk],
@@ -106,6 +131,7 @@ class SplitBackend(Stateless):
         should_stop: Callable[[], bool],
         output: Output = "logits",
     ) -> bool:
+        self._last_chunks = chunks
         hidden = self._cpu.hidden if output == "hidden" else None
         stages = _without_head(self._stages, hidden) if hidden else self._stages
         for some in cut_by_outputs(chunks, self._gpu.max_logit_rows):
@@ -122,7 +148,17 @@ class SplitBackend(Stateless):
 
     def _on_cpu(self, chunk: Chunk) -> Chunk:
         tables = [[pages[page] for page in chunk.page_tables[0]] for pages in self._cpu_pages]
-        return Chunk(chunk.tokens, chunk.start, tables, chunk.n_outputs)
+        states = self._cpu_states
+        state = states.get(chunk.state, NO_STATE)
+        if states and chunk.state == chunk.next_state:
+            # This is the rest of a chunk that was cut, and the core updates no state in place.
+            if self._spare_state == NO_STATE:
+                self._spare_state = self._cpu.allocate_state()
+            states[chunk.state], self._spare_state = self._spare_state, state
+        next_state = states.get(chunk.next_state, NO_STATE)
+        return replace(
+            chunk, page_tables=tables, state=state, next_state=next_state, is_draft=False
+        )
 
     def _run_stages(
         self,

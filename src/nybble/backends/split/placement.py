@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble.backends.cpu.layouts import Storages, choose_storage, packed_bytes
-from nybble.backends.gpu.compiling import GpuFootprint, check_operations, count_bytes
+from nybble.backends.gpu.compiling import GpuFootprint, count_bytes
 from nybble.backends.gpu.memory import Capabilities
+from nybble.backends.gpu.states import USUAL_STATES
 from nybble.backends.split.neurons import why_not_by_neuron
 from nybble.backends.split.priorities import Priorities, layers_of
 from nybble.backends.split.stages import Side, Split
@@ -31,6 +32,7 @@ class Placement:
     head_on_gpu: bool
     why_by_layer: str | None  # if there were firing counts and they were not used
     n_pages: int
+    n_states: int
     parts: Split | Side = field(repr=False)  # a Side is the whole model
 
     @property
@@ -84,13 +86,13 @@ def place(
     budget: int | None,
     n_layers: int | None,
     firing: NDArray[np.float64] | None,
+    n_states: int = USUAL_STATES,
 ) -> Placement:
     """The last `n_layers`, or else as much as fits in `budget` bytes, or else everything.
 
     Raises OptionError if those layers, or even one, do not fit. A caller that has already called
     `choose_storage` passes the result as `storages`.
     """
-    check_operations(plan)
     _check(plan, n_layers)
     whole = Side(plan, storages or choose_storage(plan, quant, activations))
     why_by_layer = None
@@ -111,6 +113,7 @@ def place(
             kv=kv,
             activations=activations,
             n_pages=n_pages,
+            n_states=n_states,
             capabilities=capabilities,
             exported=split.exported if split else (),
         )
@@ -124,6 +127,7 @@ def place(
             head_on_gpu=n_parts > order.n_layers,
             why_by_layer=why_by_layer if split else None,
             n_pages=n_pages,
+            n_states=n_states,
             parts=split or whole,
         )
 

@@ -19,6 +19,7 @@ from nybble.engine.cache.tree import Key, PrefixNode, PrefixTree, Snapshot, comm
 
 # A step reads this many tokens in about the time of one, so sharing fewer gains nothing.
 _LEAST_SHARED_TOKENS = 16
+SPARE_STATES_SHARE = 1 / 3  # the most of a cache budget that a GPU's further states take
 
 
 class CacheLimits(NamedTuple):
@@ -27,6 +28,8 @@ class CacheLimits(NamedTuple):
     max_evictable_bytes: int
     account: Account | None = None  # in a budget that other models share
     store: BlockStore | None = None  # keeps a copy of the prefix cache on disk
+    # A GPU has a fixed number of recurrent states. `max_bytes` counts only two of them.
+    max_states: int | None = None
 
 
 class CacheManager:
@@ -35,19 +38,29 @@ class CacheManager:
     def __init__(self, backend: Backend, limits: CacheLimits) -> None:
         self.footprint = Footprint(backend)
         self.capacity = self.footprint.longest(limits.max_bytes)  # in tokens of one sequence
-        self.pool = BlockPool(limits.max_bytes, limits.account)
+        self._max_states = limits.max_states
+        spare_bytes = ((limits.max_states or 2) - 2) * backend.state_bytes
+        self.pool = BlockPool(limits.max_bytes + spare_bytes, limits.account)
+        self._n_held = 0  # sequences
         self.account = limits.account
         self._backend = backend
         self._page_tokens = backend.page_tokens
-        self._max_evictable_bytes = limits.max_evictable_bytes
+        self._max_evictable_bytes = limits.max_evictable_bytes + spare_bytes
         self._tree = PrefixTree(self.pool)
         self._needs_snapshots = bool(self.footprint.recurrent or self.footprint.windowed)
         self._disk: DiskCache | None = None
         if limits.store is not None:
             self._disk = DiskCache(limits.store, self.footprint, self._page_tokens)
 
+    def budget_for(self, n_tokens: int) -> int:
+        """A cache budget that has room for a sequence of this length."""
+        share = 1 - SPARE_STATES_SHARE if self._max_states else 1
+        return int(self.footprint.bytes_for(n_tokens) / share)
+
     def acquire(self, sequence: SequenceCache, n_reusable: int) -> bool:
         """Give a sequence its blocks, with up to `n_reusable` tokens filled in, or give it none."""
+        if self._max_states and 2 * (self._n_held + 1) > self._max_states:
+            return False
         # With sparsity, the same tokens give other K and V as a reply than as a prompt. So only
         # dense positions enter the prefix cache, and only they are filled from it.
         n_shareable = sequence.n_dense if self._backend.is_sparse else UNLIMITED
@@ -65,6 +78,7 @@ class CacheManager:
         ):
             self._take_back(sequence)
             return False
+        self._n_held += 1
         if self._needs_snapshots:
             if match.n_known >= match.n_tokens + _LEAST_SHARED_TOKENS:
                 self._plan_snapshot(sequence, match.n_known)
@@ -187,6 +201,7 @@ class CacheManager:
         """Take a sequence's blocks back, and leave what it computed in the prefix cache."""
         if not sequence.is_held:
             return
+        self._n_held -= 1
         self.end_draft(sequence, 0)
         self._share_full_pages(sequence)
         if end := min(sequence.n_computed, sequence.n_shareable):
@@ -214,6 +229,7 @@ class CacheManager:
         """Free everything, in whatever state an interrupted method left the tables."""
         for sequence in sequences:
             sequence.reset()
+        self._n_held = 0
         self._tree.clear()
         self.pool.clear()
 

@@ -32,8 +32,3 @@ def grid(memory: MemoryPlan, count: Callable[[int], int]) -> Callable[[int], tup
         return -(-n // height), height, 1
 
     return fold
-
-
-def declare(*variables: str) -> str:
-    """Each is "<address space> name: type". They are bound in this order."""
-    return "".join(f"@group(0) @binding({i}) var{each};\n" for i, each in enumerate(variables))

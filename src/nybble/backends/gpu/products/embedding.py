@@ -6,11 +6,12 @@ from functools import cache
 
 from nybble._core import Layout
 from nybble.backends.gpu.memory import Dispatch, MemoryPlan, Shader
-from nybble.backends.gpu.products.binding import GRID_WGSL, THREADS, declare, grid
+from nybble.backends.gpu.products.binding import GRID_WGSL, THREADS, grid
+from nybble.backends.gpu.products.hadamard import transform
 from nybble.backends.gpu.products.matrices import cut_matrix
 from nybble.backends.gpu.products.reading import READING_WGSL, reader
 from nybble.backends.gpu.products.traits import GROUP, divide_up
-from nybble.backends.gpu.wgsl import uniform
+from nybble.backends.gpu.wgsl import declare, uniform
 from nybble.models.operations import Embed
 
 _MAIN = """
@@ -37,28 +38,31 @@ fn main(place: Place) {
 
 def embed(memory: MemoryPlan, op: Embed) -> list[Dispatch]:
     n_groups = divide_up(op.out.width, GROUP)
-    dispatches = []
+    dispatches, out = [], memory.buffer(op.out)
     for part in cut_matrix(memory, op.table):
         start, stop = part.rows.start, part.rows.stop
         job = [start, stop, op.out.width, op.index == "position", float(op.factor)]
         constants = uniform(memory, *part.fields(start), *job)
         dispatches.append(
             Dispatch(
-                _shader(part.storage.layout),
-                (constants, memory.rows, part.gpu_buffer, memory.buffer(op.out)),
+                _shader(part.storage.layout, bool(part.row_scales)),
+                (constants, memory.rows, part.gpu_buffer, out),
                 grid(memory, lambda n_rows: divide_up(n_rows * n_groups, THREADS)),
             )
         )
+    if op.table.hadamard:
+        assert op.index == "token"
+        dispatches.append(transform(memory, op.table.hadamard, out, out))
     return dispatches
 
 
 @cache
-def _shader(layout: Layout) -> Shader:
+def _shader(layout: Layout, is_scaled: bool) -> Shader:
     variables = declare(
         "<uniform> job: Job",
         "<storage> rows: Rows",
         "<storage> table: array<u32>",
         "<storage, read_write> out: array<vec4f>",
     )
-    read = reader("table", layout, rounded=False, has_f16=False)
+    read = reader("table", layout, rounded=False, has_f16=False, is_scaled=is_scaled)
     return Shader(f"embed {layout.name}", GRID_WGSL + READING_WGSL + variables + read + _MAIN)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from nybble.backends.gpu.memory import GpuBuffer, MemoryPlan, row_stride
+from nybble.backends.gpu.activations import ACTIVATIONS, ACTIVATIONS_WGSL
+from nybble.backends.gpu.memory import GpuBuffer, MemoryPlan, VectorPlace, row_stride
+from nybble.checkpoints.tensor import Tensor
 from nybble.models.operations import Projection, Vector
 
-_ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu")
+_VECTORS = ("bias", "gate_bias", "factors")
 _ABSENT = 0xFFFFFFFF
 
-EPILOGUE_WGSL = f"""
+EPILOGUE_WGSL = f"""{ACTIVATIONS_WGSL}
 const ABSENT = {_ABSENT}u;
 struct Epilogue {{
   bias: u32,  // these three are places in `vectors`
@@ -25,47 +29,34 @@ struct Epilogue {{
   soft_cap: f32,
   threshold: f32,
   first_output: u32,
+  gate_cap: f32,
+  up_cap: f32,
+  spare0: u32, spare1: u32,
 }}
 
-fn sigmoid(x: f32) -> f32 {{ return 1 / (1 + exp(min(-x, 60.0))); }}
-fn relu(x: f32) -> f32 {{ return select(x, 0.0, x < 0); }}
-
-// Uses formula 7.1.26 of Abramowitz and Stegun for erfc, which is within 1.5e-7.
-fn gelu(x: f32) -> f32 {{
-  let z = min(abs(x) * 0.70710678, 9.0);
-  let t = 1 / (z * 0.3275911 + 1);
-  let series = (((1.061405429 * t - 1.453152027) * t + 1.421413741) * t - 0.284496736) * t;
-  let tail = (series + 0.254829592) * t * exp(-z * z) * 0.5;
-  return x * select(1 - tail, tail, x < 0);
-}}
-
-fn activate(activation: u32, x: f32) -> f32 {{
-  switch (activation) {{
-    case {_ACTIVATIONS.index("silu")}u: {{ return x * sigmoid(x); }}
-    case {_ACTIVATIONS.index("gelu")}u: {{ return gelu(x); }}
-    case {_ACTIVATIONS.index("gelu_tanh")}u: {{
-      return x * sigmoid((x * x * 0.044715 + 1) * x * 1.5957691);
-    }}
-    case {_ACTIVATIONS.index("relu")}u: {{ return relu(x); }}
-    default: {{ return x; }}
-  }}
-}}
-
-// `sums` are the weight's and the gate's.
+// `sums` are the weight's and the gate's. `output` counts on from one expert to the next.
 fn finish(e: Epilogue, output: u32, sums: vec2f) -> f32 {{
   var y = sums.x + vector_or(e.bias, output, 0.0);
   let gate = sums.y + vector_or(e.gate_bias, output, 0.0);
   let activated = activate(e.activation, select(y, gate, e.has_gate != 0));
-  y = select(activated, select(y, relu(y), e.rectified != 0) * activated, e.has_gate != 0);
-  if (e.clip > 0 && abs(y) > e.clip) {{ y = sign(y) * e.clip; }}
-  if (e.soft_cap > 0) {{
-    // Some drivers' tanh overflows, and it is 1 in float32 well before 10.
-    let x = y / e.soft_cap;
-    y = e.soft_cap * tanh(select(x, sign(x) * 10, abs(x) > 10));
+  if (e.rectified != 0) {{ y = relu(y); }}
+  if (e.activation == {ACTIVATIONS.index("clamped_swiglu")}) {{ y = clip(y, SWIGLU_LIMIT) + 1; }}
+  if (e.gate_cap > 0) {{
+    y = soften(y, e.up_cap) * soften(gate, e.gate_cap) * sigmoid(gate);
+  }} else {{
+    y = select(activated, y * activated, e.has_gate != 0);
   }}
+  if (e.clip > 0) {{ y = clip(y, e.clip); }}
+  if (e.soft_cap > 0) {{ y = soften(y, e.soft_cap); }}
   return y * vector_or(e.factors, output, 1.0);
 }}
 """
+
+
+@dataclass(frozen=True)
+class ExpertProjection(Projection):
+    soft_caps: tuple[float, float] | None = None  # as in Experts
+    stacked: tuple[Projection, ...] = ()  # the further experts of its job, which are like it
 
 
 def vector_reader(has_vectors: bool) -> str:
@@ -74,26 +65,25 @@ def vector_reader(has_vectors: bool) -> str:
 
 
 def has_vectors(projection: Projection) -> bool:
-    return any(each is not None for each in _vectors_of(projection))
-
-
-def _vectors_of(projection: Projection) -> tuple[Vector | None, ...]:
-    return projection.bias, projection.gate_bias, projection.factors
+    return any(getattr(projection, name) is not None for name in _VECTORS)
 
 
 class Epilogues:
     """The epilogues of one dispatch, whose biases and factors share a binding."""
 
     def __init__(self) -> None:
-        self._vectors: list[Vector] = []
+        self._vectors: list[tuple[tuple[Tensor, str, range], Vector]] = []
 
     def add(
         self, projection: Projection, outputs: range, threshold: float = 0
     ) -> list[int | float]:
         """The fields of its struct Epilogue."""
+        caps, stack = None, [projection]
+        if isinstance(projection, ExpertProjection):
+            caps, stack = projection.soft_caps, [projection, *projection.stacked]
         return [
-            *(self._place(each, outputs) for each in _vectors_of(projection)),
-            _ACTIVATIONS.index(projection.activation),
+            *(self._place(stack, name, outputs) for name in _VECTORS),
+            ACTIVATIONS.index(projection.activation),
             projection.gate is not None,
             projection.rectified,
             projection.accumulate,
@@ -102,15 +92,27 @@ class Epilogues:
             float(projection.soft_cap or 0),
             float(threshold),
             outputs.start,
+            *map(float, caps or (0, 0)),
+            *(0, 0),
         ]
 
     def bindings(self, memory: MemoryPlan) -> list[GpuBuffer]:
         if not self._vectors:
             return []
-        return [memory.constant(np.concatenate(self._vectors, dtype=np.float32))]
+        gpu_buffer = memory.constant(
+            np.concatenate([each for _, each in self._vectors], dtype=np.float32)
+        )
+        start = 0
+        for (weight, name, outputs), vector in self._vectors:
+            memory.vector_places[weight, name].append(VectorPlace(gpu_buffer, start, outputs))
+            start += 4 * len(vector)
+        return [gpu_buffer]
 
-    def _place(self, vector: Vector | None, outputs: range) -> int:
-        if vector is None:
+    def _place(self, stack: list[Projection], name: str, outputs: range) -> int:
+        if getattr(stack[0], name) is None:
             return _ABSENT
-        self._vectors.append(vector[outputs.start : outputs.stop])
-        return sum(map(len, self._vectors[:-1]))
+        start = sum(len(vector) for _, vector in self._vectors)
+        for each in stack:
+            vector = getattr(each, name)[outputs.start : outputs.stop]
+            self._vectors.append(((each.weight, name, outputs), vector))
+        return start

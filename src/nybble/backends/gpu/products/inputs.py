@@ -1,4 +1,4 @@
-"""Putting a product's inputs in its matrix's order, and rounding them to int8."""
+"""Putting a product's inputs in its matrix's order or transform, and rounding them to int8."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ from functools import cache, partial
 
 from nybble.backends.cpu.layouts import Storage
 from nybble.backends.gpu.memory import Dispatch, GpuBuffer, MemoryPlan, Shader, row_stride
-from nybble.backends.gpu.products.binding import GRID_WGSL, THREADS, declare, grid
+from nybble.backends.gpu.products.binding import GRID_WGSL, THREADS, grid
+from nybble.backends.gpu.products.hadamard import transform
+from nybble.backends.gpu.products.matrices import MatrixPart
 from nybble.backends.gpu.products.traits import GROUP, TRAITS, divide_up
-from nybble.backends.gpu.wgsl import uniform
+from nybble.backends.gpu.wgsl import declare, uniform
+from nybble.checkpoints.tensor import Hadamard
 
 # The 16-byte vectors in a group. A rounded one has two of codes, and then its scale and the sums of
 # the codes in each half.
@@ -94,24 +97,36 @@ class Inputs:
         self.plain = Input(source, row_stride(width) // 4, False)
         self._memory, self._rows_per_token = memory, rows_per_token
         self._rounds = may_round and memory.rounds_inputs and memory.capabilities.has_packed_dot
-        self._forms = {(False, b""): self.plain}
+        self._forms: dict[tuple[Hadamard | None, bool, bytes], Input] = {
+            (None, False, b""): self.plain
+        }
 
-    def suit(self, storage: Storage) -> Input:
-        rounded = self._rounds and not TRAITS[storage.layout].is_float
-        key = rounded, b"" if storage.order is None else storage.order.tobytes()
+    def suit(self, part: MatrixPart) -> Input:
+        storage, hadamard = part.storage, part.hadamard
+        unrounded = hadamard, False, b""
+        if hadamard and unrounded not in self._forms:
+            out = self._allocate(self.plain.stride)
+            self.dispatches.append(
+                transform(self._memory, hadamard, self.plain.gpu_buffer, out, self._rows_per_token)
+            )
+            self._forms[unrounded] = Input(out, self.plain.stride, False)
+        rounded = self._rounds and TRAITS[storage.layout].has_byte_levels
+        key = hadamard, rounded, b"" if storage.order is None else storage.order.tobytes()
         if key not in self._forms:
-            self._forms[key] = self._prepare(storage, *key)
+            self._forms[key] = self._prepare(self._forms[unrounded], storage, *key[1:])
         return self._forms[key]
 
-    def _prepare(self, storage: Storage, rounded: bool, order_key: bytes) -> Input:
+    def _allocate(self, stride: int) -> GpuBuffer:
+        n_rows = self._memory.max_rows * self._rows_per_token
+        return self._memory.scratch(("inputs", len(self._forms)), 16 * stride * n_rows)
+
+    def _prepare(self, source: Input, storage: Storage, rounded: bool, order_key: bytes) -> Input:
         memory, per_token = self._memory, self._rows_per_token
         n_groups = divide_up(storage.n_in, GROUP)
         stride = n_groups * (ROUNDED_VECTORS if rounded else FLOAT_VECTORS)
-        out = memory.scratch(
-            ("inputs", len(self._forms)), 16 * stride * memory.max_rows * per_token
-        )
-        constants = uniform(memory, n_groups, self.plain.stride, per_token)
-        bindings = [constants, memory.rows, self.plain.gpu_buffer, out]
+        out = self._allocate(stride)
+        constants = uniform(memory, n_groups, source.stride, per_token)
+        bindings = [constants, memory.rows, source.gpu_buffer, out]
         if storage.order is not None:
             bindings.append(memory.shared(order_key, partial(memory.constant, storage.order)))
         self.dispatches.append(

@@ -44,7 +44,7 @@ def cut_jobs(
     edges = sorted({0, *(part.rows.stop for parts in matrices for part in parts)})
     for start, stop in pairwise(edges):
         parts = [part for parts in matrices for part in parts if start in part.rows]
-        operands = tuple((part, inputs.suit(part.storage)) for part in parts)
+        operands = tuple((part, inputs.suit(part)) for part in parts)
         yield Job(projection, range(start, stop), operands, out)
 
 
@@ -79,15 +79,19 @@ def dispatch_jobs(
     gpu_buffers += epilogues.bindings(memory)
     gpu_buffers += [memory.buffer(gating.scores)] if gating else []
     gpu_buffers += [routing.routes] if routing else []
+    is_scaled = any(part.row_scales for job in jobs for part, _ in job.operands)
     form = Form(
         tuple(
-            tuple(Operand(a.storage.layout, b.is_rounded, inputs.index(b)) for a, b in job.operands)
+            tuple(
+                Operand(a.storage.layout, b.is_rounded, inputs.index(b), bool(a.row_scales))
+                for a, b in job.operands
+            )
             for job in jobs
         ),
         has_vectors=any(has_vectors(job.projection) for job in jobs),
         has_gating=gating is not None,
         is_routed=routing is not None,
-        has_f16=memory.capabilities.has_f16,
+        has_f16=memory.capabilities.has_f16 and not is_scaled,
         n_slices=min(_MOST_SLICES, memory.capabilities.workgroup_threads // PANEL_ROWS),
     )
     bindings = (uniform(memory, *fields), *gpu_buffers)

@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from nybble._core import Layout
 from nybble.backends.gpu.memory import Shader
-from nybble.backends.gpu.products.binding import GRID_WGSL, declare
+from nybble.backends.gpu.products.binding import GRID_WGSL
 from nybble.backends.gpu.products.epilogue import EPILOGUE_WGSL, vector_reader
 from nybble.backends.gpu.products.inputs import FLOAT_VECTORS, ROUNDED_VECTORS
 from nybble.backends.gpu.products.reading import READING_WGSL, element_type, reader
 from nybble.backends.gpu.products.traits import TRAITS
+from nybble.backends.gpu.wgsl import declare
 
 TILE_ITEMS = 16
 
@@ -24,6 +25,7 @@ class Operand(NamedTuple):
     layout: Layout
     is_rounded: bool
     input: int  # which of the dispatch's inputs it reads
+    is_scaled: bool  # It has row scales.
 
 
 class Form(NamedTuple):
@@ -165,7 +167,11 @@ def product_shader(form: Form, *, many: bool) -> Shader:
             name, element = f"{role}{index}", element_type(operand.layout, form.has_f16)
             variables.append(f"<storage> {name}: array<{element}>")
             functions += reader(
-                name, operand.layout, rounded=operand.is_rounded, has_f16=form.has_f16
+                name,
+                operand.layout,
+                rounded=operand.is_rounded,
+                has_f16=form.has_f16,
+                is_scaled=operand.is_scaled,
             )
             functions += (_tile if many else _row)(name, operand)
             calls.append(f"multiply_{name}(jobs[{index}].{role}, row, a, b)")
@@ -190,7 +196,8 @@ fn multiply(job: u32, row: u32, a: u32, {signature} {{ {_by_job(products)} }}
 fn store(job: u32, item: u32, output: u32, sums: vec2f) {{
   let e = jobs[job].epilogue;
   let at = place_of(job, item, output);
-  var y = select(0.0, finish(e, output, sums), is_wanted(job, item, output));
+  let in_vectors = expert_of(item) * jobs[job].n_outputs + output;
+  var y = select(0.0, finish(e, in_vectors, sums), is_wanted(job, item, output));
   {_by_job(stores)}
 }}
 """
@@ -224,7 +231,7 @@ fn dot_{name}(w: Floats, at: u32) -> f32 {{
         for first, side in ((0, "low"), (4, "high"))
     )
     traits, halves = TRAITS[operand.layout], "dots * w.scales"
-    if traits.has_offsets and traits.grouped:
+    if traits.has_shift:
         halves = "(dots + w.shift * facts.yz) * w.scales"
     elif traits.has_offsets:
         halves += " + w.offsets * facts.yz"

@@ -6,11 +6,14 @@ Neighbouring threads should take neighbouring rows, whose words lie side by side
 from __future__ import annotations
 
 from nybble._core import Layout
+from nybble.backends.gpu.products.compact import COMPACT_WGSL, expand, is_compact
 from nybble.backends.gpu.products.traits import PANEL_ROWS, TRAITS, Traits, shape_block
 
 SCALE_TYPES = (Layout.F16, Layout.BF16, Layout.F32)
 
-READING_WGSL = """
+READING_WGSL = (
+    COMPACT_WGSL
+    + """
 struct Matrix {
   panel_words: u32,
   block_words: u32,
@@ -20,6 +23,9 @@ struct Matrix {
   n_groups: u32,
   first_row: u32,     // the job's, in its buffer
   input_stride: u32,  // in vectors
+  row_scales: u32,    // These two follow the strips, at these words of the buffer.
+  codebook: u32,
+  spare0: u32, spare1: u32,
 }
 
 // weight = (level + shift) * scale + offset, with a scale and an offset for each half.
@@ -38,6 +44,19 @@ fn half_of(word: u32, row: u32) -> f32 { return unpack2x16float(word >> (16 * (r
 fn brain_half_of(word: u32, row: u32) -> f32 {
   return bitcast<f32>((word >> (16 * (row & 1))) << 16);
 }
+fn e4m3_sizes(word: u32) -> vec4f {
+  let bytes = (vec4u(word) >> vec4u(0, 8, 16, 24)) & vec4u(127);
+  let normal = bitcast<vec4f>((bytes << vec4u(20)) + vec4u(120u << 23));
+  return select(normal, vec4f(bytes) / 512, bytes < vec4u(8));
+}
+fn e4m3_bytes(word: u32) -> vec4f {
+  let signs = (vec4u(word) << vec4u(24, 16, 8, 0)) & vec4u(0x80000000u);
+  return bitcast<vec4f>(bitcast<vec4u>(e4m3_sizes(word)) | signs);
+}
+fn scale_of(word: u32, row: u32, scale_type: u32) -> f32 {  // by its place in SCALE_TYPES
+  let narrow = select(brain_half_of(word, row), half_of(word, row), scale_type == 0);
+  return select(narrow, bitcast<f32>(word), scale_type == 2);
+}
 fn look_up(table: vec4u, codes: u32) -> u32 {
   let places = vec4u(0, 8, 16, 24);
   let code = vec4u(codes) >> places;
@@ -48,25 +67,33 @@ fn look_up(table: vec4u, codes: u32) -> u32 {
   return bytes.x | bytes.y | bytes.z | bytes.w;
 }
 """
+)
 
 
 def element_type(layout: Layout, has_f16: bool) -> str:
     return "f16" if has_f16 and layout == Layout.F16 else "u32"
 
 
-def reader(name: str, layout: Layout, *, rounded: bool, has_f16: bool) -> str:
-    """Defines read_<name>(matrix, row, group), which gives Levels if `rounded`, or else Floats."""
+def reader(
+    name: str, layout: Layout, *, rounded: bool, has_f16: bool, is_scaled: bool = False
+) -> str:
+    """Defines read_<name>(matrix, row, group), which gives Levels if `rounded`, or else Floats.
+
+    A matrix with row scales `is_scaled`, and cannot be read as f16.
+    """
     traits = TRAITS[layout]
+    factor = f" * bitcast<f32>({name}[m.row_scales + row])" * is_scaled
     if traits.is_float:
-        before, body = "", _floats(name, layout, has_f16)
+        before, body = "", _floats(name, layout, has_f16, factor)
     else:
-        before, after = _levels(name, traits) if rounded else _dequantized(name, traits)
-        body = _header(name, layout) + after
+        before, after = _levels(name, layout) if rounded else _dequantized(name, layout)
+        scaling = f"\n  scales = scales{factor};\n  offsets = offsets{factor};" * is_scaled
+        body = _header(name, layout) + scaling + after
     result = "Levels" if rounded else "Floats"
     return f"{before}\nfn read_{name}(m: Matrix, row: u32, group: u32) -> {result} {{{body}\n}}\n"
 
 
-def _floats(name: str, layout: Layout, has_f16: bool) -> str:
+def _floats(name: str, layout: Layout, has_f16: bool, factor: str) -> str:
     if layout == Layout.F32:
         element = "bitcast<f32>({}[at + {}])"
     elif element_type(layout, has_f16) == "f16":
@@ -75,7 +102,7 @@ def _floats(name: str, layout: Layout, has_f16: bool) -> str:
         widen = "half_of" if layout == Layout.F16 else "brain_half_of"
         element = widen + "({}[at / 2 + {} / 2], row)"
     quads = ",\n    ".join(
-        f"vec4f({', '.join(element.format(name, 32 * (4 * quad + i)) for i in range(4))})"
+        f"vec4f({', '.join(element.format(name, 32 * (4 * quad + i)) for i in range(4))}){factor}"
         for quad in range(8)
     )
     return f"""
@@ -86,34 +113,41 @@ def _floats(name: str, layout: Layout, has_f16: bool) -> str:
 def _header(name: str, layout: Layout) -> str:
     """Statements that give the group's lines, `shift`, `scales` and `offsets`."""
     traits, block = TRAITS[layout], shape_block(layout)
-    halves = f"{name}[block + lane / 2], lane"
     if traits.grouped:
-        text = f"""
+        narrow = f"lane >> u32(m.scale_type != {SCALE_TYPES.index(Layout.F32)})"
+        place = """
   let block = row / 16 * m.panel_words + (group >> m.block_shift) * m.block_words;
   let within = group & ((1u << m.block_shift) - 1);
-  let codes = block + m.codes + lane + within * {traits.bits * PANEL_ROWS};
-  let is_wide = m.scale_type == {SCALE_TYPES.index(Layout.F32)};
-  let word = {name}[block + select(lane / 2, lane, is_wide)];
-  let is_half = m.scale_type == {SCALE_TYPES.index(Layout.F16)};
-  let narrow = select(brain_half_of(word, lane), half_of(word, lane), is_half);
-  var scales = vec2f(select(narrow, bitcast<f32>(word), is_wide));"""
+  let codes = block + m.codes + lane;"""
+        scale = f"scale_of({name}[block + ({narrow})], lane, m.scale_type)"
         offset = f"half_of({name}[block + m.codes - {PANEL_ROWS // 2} + lane / 2], lane)"
+        if traits.affine:
+            offset = f"scale_of({name}[block + m.codes / 2 + ({narrow})], lane, m.scale_type)"
+            offset += f" + {traits.zero} * scales.x" * bool(traits.zero)
     else:
-        text = f"""
+        place = f"""
   let block = row / 16 * m.panel_words + group / {block.n_groups} * {block.n_words};
   let within = group % {block.n_groups};
-  let codes = block + {block.codes} + lane + within * {traits.bits * PANEL_ROWS};
-  var scales = vec2f({"brain_" * (block.scale_type == Layout.BF16)}half_of({halves}));"""
+  let codes = block + {block.codes} + lane;"""
+        widen = "brain_half_of" if block.scale_type == Layout.BF16 else "half_of"
+        # FP4's table holds twice its levels.
+        scale = "0.5" if traits.is_e4m3 else f"{widen}({name}[block + lane / 2], lane)"
         offset = f"half_of({name}[block + {block.offsets} + lane / 2], lane)"
-    offset = offset if traits.has_offsets else "0.0"
-    text += f"""
-  let shift = {offset if traits.grouped else "0.0"};
-  var offsets = vec2f({"0.0" if traits.grouped else offset});"""
+    text = f"""
+  let lane = row % 16;{place}
+  var scales = vec2f({scale});
+  let shift = {offset if traits.has_shift else "0.0"};
+  var offsets = vec2f({offset if traits.has_offsets and not traits.has_shift else "0.0"});"""
     if traits.n_smalls:
-        text += f"\n  let smalls = block + {block.smalls} + lane;" + _smalls(name, traits)
+        text += f"\n  let smalls = block + {block.smalls} + lane;"
+    if is_compact(layout):
+        return text + expand(name, layout)
+    if traits.n_smalls:
+        text += _smalls(name, traits)
+    text += f"\n  let lines = codes + within * {traits.bits * PANEL_ROWS};"
     for line in range(traits.bits):
-        text += f"\n  let line{line} = {name}[codes + {line * PANEL_ROWS}];"
-    return "\n  let lane = row % 16;" + text
+        text += f"\n  let line{line} = {name}[lines + {line * PANEL_ROWS}];"
+    return text
 
 
 def _smalls(name: str, traits: Traits) -> str:
@@ -128,8 +162,9 @@ def _smalls(name: str, traits: Traits) -> str:
     else:
         words = [line]
     halves = "xy" if traits.n_smalls == 2 else "xx"
+    widen = "e4m3_sizes" if traits.is_e4m3 else "signed_bytes"
     for target, word in zip(("scales", "offsets"), words, strict=False):
-        text += f"\n  {target} *= signed_bytes({word} >> (small % 4 * 8)).{halves};"
+        text += f"\n  {target} *= {widen}({word} >> (small % 4 * 8)).{halves};"
     return text
 
 
@@ -166,7 +201,10 @@ def _fields(bits: int, quad: int) -> list[tuple[int, int, int]]:
     return [(quad, 0, 0xFF)]
 
 
-def _signed_quad(name: str, traits: Traits, quad: int) -> str:
+def _signed_quad(name: str, layout: Layout, quad: int) -> str:
+    if is_compact(layout):
+        return f"quad{quad}"
+    traits = TRAITS[layout]
     codes = _quad("line", traits.bits, quad)
     if traits.table:
         return f"look_up({name}_table, {codes})"
@@ -182,18 +220,22 @@ def _byte_table(name: str, traits: Traits) -> str:
     return f"const {name}_table = vec4u({', '.join(words)});"
 
 
-def _levels(name: str, traits: Traits) -> tuple[str, str]:
-    quads = ",\n    ".join(_signed_quad(name, traits, quad) for quad in range(8))
+def _levels(name: str, layout: Layout) -> tuple[str, str]:
+    traits = TRAITS[layout]
+    quads = ",\n    ".join(_signed_quad(name, layout, quad) for quad in range(8))
     scales = f"scales * {1 / traits.table_steps}"
     return _byte_table(
         name, traits
     ), f"\n  return Levels(array({quads}), shift, {scales}, offsets);"
 
 
-def _dequantized(name: str, traits: Traits) -> tuple[str, str]:
-    if traits.table_steps == 1:
+def _dequantized(name: str, layout: Layout) -> tuple[str, str]:
+    traits = TRAITS[layout]
+    if not traits.has_byte_levels:
+        before, levels = "", [f"e4m3_bytes(line{quad})" for quad in range(8)]
+    elif traits.table_steps == 1:
         before = _byte_table(name, traits)
-        levels = [f"signed_bytes({_signed_quad(name, traits, quad)})" for quad in range(8)]
+        levels = [f"signed_bytes({_signed_quad(name, layout, quad)})" for quad in range(8)]
     else:
         # A tree of selections keeps the table out of memory.
         choices = [f"vec4f({level})" for level in traits.table]
@@ -208,6 +250,6 @@ fn {name}_levels(codes: u32) -> vec4f {{
         levels = [f"{name}_levels({_quad('line', 4, quad)})" for quad in range(8)]
     form = "{0} * scales.{1}"
     if traits.has_offsets:
-        form = "({0} + shift) * scales.{1}" if traits.grouped else form + " + offsets.{1}"
+        form = "({0} + shift) * scales.{1}" if traits.has_shift else form + " + offsets.{1}"
     quads = ",\n    ".join(form.format(each, "xy"[quad // 4]) for quad, each in enumerate(levels))
     return before, f"\n  return Floats({quads});"

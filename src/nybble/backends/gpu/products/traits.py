@@ -12,6 +12,7 @@ GROUP = 32  # inputs
 PANEL_ROWS = 16  # and the words in a line
 STRIP_ROWS = 32
 _NESTED_GROUPS = 8
+BASE3_LINES = 13  # They hold 8 groups, at 5 codes to a byte.
 
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
@@ -34,10 +35,38 @@ class Traits:
     n_smalls: int = 0  # small scales in a group, if it is nested
     small_bits: int = 8
     scale_type: Layout = Layout.F16
+    affine: bool = False  # Its offsets have the scales' type, and are added after scaling.
+    is_e4m3: bool = False  # Its small scales, or else its levels, are 8-bit floats.
+    index_bits: int = 0  # of a codebook, whose entries each stand for `entry_weights` weights
+    entry_weights: int = 0
 
     @property
     def is_float(self) -> bool:
         return self.bits > 8
+
+    @property
+    def has_byte_levels(self) -> bool:
+        """Whether it can multiply inputs that are rounded to int8."""
+        return not (self.is_float or (self.is_e4m3 and self.grouped))
+
+    @property
+    def has_shift(self) -> bool:
+        """Whether its offsets are added to the levels, before scaling."""
+        return self.has_offsets and self.grouped and not self.affine
+
+
+def _affine(bits: int) -> Traits:
+    return Traits(bits, zero=128 * (bits == 8), grouped=True, has_offsets=True, affine=True)
+
+
+def _codebook(index_bits: int, entry_weights: int, n_smalls: int, sign_bits: int = 1) -> Traits:
+    return Traits(
+        sign_bits,
+        n_smalls=n_smalls,
+        small_bits=4,
+        index_bits=index_bits,
+        entry_weights=entry_weights,
+    )
 
 
 TRAITS = {
@@ -63,6 +92,19 @@ TRAITS = {
     Layout.GROUPED4: Traits(4, grouped=True, has_offsets=True),
     Layout.GROUPED8: Traits(8, zero=128, grouped=True, has_offsets=True),
     Layout.GROUPEDNF4: Traits(4, table=_NF4, table_steps=127, grouped=True),
+    Layout.GROUPEDFP8: Traits(8, grouped=True, is_e4m3=True),
+    Layout.NESTEDFP4: Traits(4, table=_FP4, n_smalls=2, is_e4m3=True),
+    **{Layout[f"AFFINE{bits}"]: _affine(bits) for bits in (2, 3, 4, 5, 6, 8)},
+    Layout.TERNARY: Traits(2, zero=1, grouped=True),
+    Layout.BINARY: Traits(1, zero=1, grouped=True),
+    Layout.BASE3: Traits(0, zero=1),
+    Layout.IQ3S: _codebook(9, 4, 1),
+    Layout.IQ3XXS: _codebook(8, 4, 1),
+    Layout.IQ2S: _codebook(10, 8, 2),
+    Layout.IQ2XS: _codebook(9, 8, 2),
+    Layout.IQ2XXS: _codebook(8, 8, 1),
+    Layout.IQ1S: _codebook(12, 8, 1, sign_bits=0),
+    Layout.IQ1M: _codebook(12, 8, 2, sign_bits=0),
 }
 
 
@@ -80,14 +122,21 @@ class BlockShape(NamedTuple):
 def shape_block(layout: Layout, n_groups: int = 1, scale_type: Layout = Layout.F16) -> BlockShape:
     """Only grouped layouts heed the last two arguments."""
     traits = TRAITS[layout]
+    has_scales = not traits.is_float
+    if layout == Layout.NESTEDFP4:
+        n_groups, has_scales = 2, False
+    elif not traits.grouped:
+        n_groups = _NESTED_GROUPS if traits.n_smalls or layout == Layout.BASE3 else 1
     if not traits.grouped:
-        n_groups, scale_type = _NESTED_GROUPS if traits.n_smalls else 1, traits.scale_type
-    offsets = 0 if traits.is_float else PANEL_ROWS * TRAITS[scale_type].bits // 32
-    smalls = offsets + traits.has_offsets * PANEL_ROWS // 2
+        scale_type = traits.scale_type
+    offsets = has_scales * PANEL_ROWS * TRAITS[scale_type].bits // 32
+    smalls = offsets + (offsets if traits.affine else traits.has_offsets * PANEL_ROWS // 2)
     n_smalls = (1 + traits.has_offsets) * traits.n_smalls * n_groups
     codes = smalls + PANEL_ROWS * n_smalls * traits.small_bits // 32
-    n_words = codes + n_groups * traits.bits * PANEL_ROWS
-    return BlockShape(n_groups, scale_type, offsets, smalls, codes, n_words)
+    n_lines = BASE3_LINES if layout == Layout.BASE3 else n_groups * traits.bits
+    if traits.index_bits:
+        n_lines += n_groups * traits.index_bits // traits.entry_weights
+    return BlockShape(n_groups, scale_type, offsets, smalls, codes, codes + n_lines * PANEL_ROWS)
 
 
 def block_of(storage: Storage) -> BlockShape:

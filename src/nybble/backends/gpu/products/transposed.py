@@ -6,12 +6,12 @@ from functools import cache
 
 from nybble._core import Layout
 from nybble.backends.gpu.memory import Dispatch, MemoryPlan, Shader, row_stride
-from nybble.backends.gpu.products.binding import GRID_WGSL, THREADS, declare, grid
+from nybble.backends.gpu.products.binding import GRID_WGSL, THREADS, grid
 from nybble.backends.gpu.products.epilogue import EPILOGUE_WGSL, Epilogues, vector_reader
 from nybble.backends.gpu.products.matrices import cut_matrix
 from nybble.backends.gpu.products.reading import READING_WGSL, reader
 from nybble.backends.gpu.products.traits import GROUP, divide_up
-from nybble.backends.gpu.wgsl import uniform
+from nybble.backends.gpu.wgsl import declare, uniform
 from nybble.models.operations import Buffer, Projection
 
 _LEAST_SUBGROUP = 4  # WebGPU promises this

@@ -1,0 +1,104 @@
+"""The dispatches of the operations that carry a state along a sequence."""
+
+from __future__ import annotations
+
+from nybble.backends.gpu.activations import ACTIVATIONS
+from nybble.backends.gpu.kernel import Argument, Raw, bind
+from nybble.backends.gpu.memory import Dispatch, MemoryPlan
+from nybble.backends.gpu.products.traits import divide_up
+from nybble.backends.gpu.states import StatePool
+from nybble.backends.gpu.wgsl import shader
+from nybble.errors import UnsupportedError
+from nybble.models.operations import Convolve, DeltaRule, SelectiveScan
+
+_CHANNELS = 64  # in a workgroup of a convolution
+_SLICE_ROWS = 16  # of a head's matrix, which a thread keeps of one column
+_MOST_COLUMNS, _MOST_THREADS = 32, 256
+_MOST_STAGED_TOKENS, _STAGED_SLICES = 8, 64  # The queries and keys then take 8 KB.
+# A grid cannot depend on the number of chunks, so each layer of it takes every so-manieth chunk.
+_MOST_LAYERS = 8
+
+
+def convolve(memory: MemoryPlan, states: StatePool, op: Convolve) -> list[Dispatch]:
+    (n_kept, width), n_taps = op.slot.shape, len(op.taps)
+    n_heads = op.tap_offsets.width // n_taps if op.tap_offsets else 1
+    arguments: dict[str, Argument] = {
+        "out": op.out,
+        "source": op.source,
+        "runs": Raw(states.runs, "Runs"),
+        "states": Raw(states.add_slot(n_kept * width), is_written=True),
+        "taps": op.taps,
+        "bias": op.bias,
+        "tap_offsets": op.tap_offsets,
+        "width": width,
+        "head_size": width // n_heads,
+        "n_taps": n_taps,
+        "dilation": op.dilation,
+        "activation": ACTIVATIONS.index(op.activation),
+    }
+    code = shader("runs", "convolve", THREADS=_CHANNELS)
+    return [bind(memory, code, lambda n_rows: (divide_up(width, _CHANNELS), n_rows, 1), arguments)]
+
+
+def delta_rule(memory: MemoryPlan, states: StatePool, op: DeltaRule) -> list[Dispatch]:
+    arguments: dict[str, Argument] = {
+        "source": op.qkv,
+        "steps": op.alpha,
+        "step_bias": op.alpha_bias,
+        "beta": op.beta,
+        "n_key_heads": op.n_key_heads,
+        "is_tiled": op.tiled,
+        "epsilon": float(op.epsilon),
+    }
+    return [_recur(memory, states, op, "delta_rule", arguments)]
+
+
+def selective_scan(memory: MemoryPlan, states: StatePool, op: SelectiveScan) -> list[Dispatch]:
+    arguments: dict[str, Argument] = {
+        "source": op.xbc,
+        "steps": op.steps,
+        "step_bias": op.step_bias,
+        "skip": op.skip,
+        "n_groups": op.n_groups,
+    }
+    return [_recur(memory, states, op, "selective_scan", arguments)]
+
+
+def _recur(
+    memory: MemoryPlan,
+    states: StatePool,
+    op: DeltaRule | SelectiveScan,
+    name: str,
+    arguments: dict[str, Argument],
+) -> Dispatch:
+    n_heads, key_size, value_size = op.slot.shape
+    n_slices = divide_up(key_size, _SLICE_ROWS)
+    if n_slices > _STAGED_SLICES:
+        raise UnsupportedError(
+            f"The model's recurrent heads have {key_size:,} rows, but the GPU back end takes at "
+            f'most {_STAGED_SLICES * _SLICE_ROWS:,}. Use device="cpu".'
+        )
+    most_threads = min(_MOST_THREADS, memory.capabilities.workgroup_threads)
+    n_columns = min(_MOST_COLUMNS, most_threads // n_slices, value_size)
+    n_tiles = divide_up(value_size, n_columns)
+    slot = states.add_slot(n_heads * n_tiles * n_columns * n_slices * _SLICE_ROWS)
+    code = shader(
+        "runs",
+        "recurrence",
+        name,
+        SLICES=n_slices,
+        COLUMNS=n_columns,
+        TOKENS=min(_MOST_STAGED_TOKENS, _STAGED_SLICES // n_slices),
+    )
+    arguments |= {
+        "out": op.out,
+        "runs": Raw(states.runs, "Runs"),
+        "states": Raw(slot, "array<vec4f>", is_written=True),
+        "decay": op.decay,
+        "n_heads": n_heads,
+        "key_size": key_size,
+        "value_size": value_size,
+    }
+    return bind(
+        memory, code, lambda n_rows: (n_tiles, n_heads, min(n_rows, _MOST_LAYERS)), arguments
+    )
