@@ -60,10 +60,16 @@ class GgufFile:
         n_blocks = prod(sizes) // n_weights
         return Entry(f"{stem}.weight", type_name, sizes, n_blocks * n_bytes, tile)
 
+    def _embedding(self) -> Entry:
+        """A mixture's tokens outweigh what its layers add, so that they choose experts evenly."""
+        shape = self._shape
+        deviation = 200 if shape.n_experts else 1
+        return self._matrix("token_embd", shape.n_vocab, shape.width, deviation=deviation)
+
     def _list_entries(self) -> Iterator[Entry]:
         shape, width = self._shape, self._shape.width
         suffix, stack = ("_exps", [shape.n_experts]) if shape.n_experts else ("", [])
-        yield self._matrix("token_embd", shape.n_vocab, width, deviation=1)
+        yield self._embedding()
         for layer in range(shape.n_layers):
             at = f"blk.{layer}"
             yield ones(f"{at}.attn_norm.weight", width, "<f4")

@@ -72,7 +72,7 @@ class Qwen4File(GgufFile):
 
     def _list_entries(self) -> Iterator[Entry]:
         shape, width = self._shape, self._shape.width
-        yield self._matrix("token_embd", shape.n_vocab, width, deviation=1)
+        yield self._embedding()
         for layer in range(shape.n_layers):
             at = f"blk.{layer}"
             if layer == _NGRAM_LAYER:

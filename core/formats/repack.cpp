@@ -99,6 +99,8 @@ bool repack_blocks(const SourceStrip& source, uint8_t* out) {
   static_assert(kInfo.encoding == kEncoding);
   static constexpr uint8_t kZeroBlock[kInfo.block_bytes] = {};  // a zero scale makes zero weights
   constexpr int kBlockBytes = shape_block(kInfo.layout).n_bytes;
+  // Stores to scattered parts of lines that are in no cache would otherwise wait one by one.
+  constexpr int kBlocksAhead = 8192 / kBlockBytes;
   const int n_blocks = int(source.row_bytes / kInfo.block_bytes);
   uint16_t flags = 0;
   for (int panel = 0; panel < kStripRows; panel += kPanelRows) {
@@ -106,6 +108,7 @@ bool repack_blocks(const SourceStrip& source, uint8_t* out) {
       prefetch_part(source.data, kPanelRows * kInfo.block_bytes,
                     (panel / kPanelRows + 1) * n_blocks + block);
       for (int first_row = 0; first_row < kPanelRows; first_row += 4) {
+        prefetch_part(out, kBlockBytes / 4, 4 * kBlocksAhead + first_row / 4);
         NeutralBlock rows[4];
         NYBBLE_UNROLL
         for (int r = 0; r < 4; ++r) {

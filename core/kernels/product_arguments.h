@@ -12,7 +12,7 @@ struct Rows {
   int width;
 };
 
-constexpr int kMaxTokens = 2048;   // in one step
+constexpr int kMaxTokens = 4096;   // in one step
 constexpr int kStripTokens = 264;  // in one product with a strip: 256, rounded up to whole tiles
 constexpr int kSpareTokens = 8;    // a tile of tokens may run this far past the last one
 // Up to this many tokens, tiles read the panels themselves. More repay unpacking each chunk once,

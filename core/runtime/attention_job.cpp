@@ -51,7 +51,7 @@ void write_angles(const Rope& rope, const RotaryPosition& position, float* out) 
 
 AttentionJob::AttentionJob(const Program& program) : program_(program) {
   for (const Rope& rope : program.ropes)
-    angles_.emplace_back(kMaxTokens * 2 * rope.frequencies.size());
+    angles_.emplace_back(program.max_rows * 2 * rope.frequencies.size());
 }
 
 void AttentionJob::compute_rotations(Workspace& workspace) {

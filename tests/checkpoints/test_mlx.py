@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 from support import families, outside
 from support.products import identity, product
 from support.reference import random_tokens, relative_error
+from support.streaming import streamed
 from support.tiny import LLAMA, edit_json, tiny_gpt2, tiny_llama
 
 from nybble import LLM
@@ -94,6 +95,9 @@ def test_the_names_and_norms_of_each_family(tmp_path, monkeypatch, name, setting
         config.write_text(config.read_text().replace('"truncate": false', '"truncate": true'))
     expected = convert(source, tmp_path / "mlx", **({"group_size": 32} | settings))
     assert error(tmp_path / "mlx", expected, quant="none") < TOLERANCE
+    if name in ("qwen3_5_moe", "gemma4_moe", "gpt_oss", "nemotron_h"):
+        with LLM(tmp_path / "mlx") as whole, streamed(tmp_path / "mlx") as llm:
+            assert llm.logits(TOKENS).tobytes() == whole.logits(TOKENS).tobytes()
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from support.products import identity, product
 from support.reference import random_tokens, relative_error
-from support.tiny import tiny_llama
+from support.streaming import streamed
+from support.tiny import edit_json, tiny_llama
 
 from nybble import LLM
 from nybble.backends.cpu.layouts import _store_grouped, store_blocks
@@ -197,3 +198,26 @@ def test_damage_is_refused_with_the_layer(tmp_path, case, edit, message):
     write(tmp_path, case, edit)
     with pytest.raises(CheckpointError, match=f"up_proj.*{message}"):
         LLM(tmp_path)
+
+
+@pytest.mark.parametrize("case", ["blocks", "channels", "mxfp4", "modelopt nvfp4"])
+def test_a_mixture_streams_with_the_same_bits(tmp_path, case):
+    import torch
+
+    def make_experts(tensors):
+        for name in [name for name in tensors if ".mlp." in name]:
+            del tensors[name]
+        for stem in (f"model.layers.{layer}.block_sparse_moe" for layer in range(2)):
+            tensors[f"{stem}.gate.weight"] = torch.randn(4, 128)
+            shapes = {"w1": (192, 128), "w3": (192, 128), "w2": (128, 192)}
+            for expert in range(4):
+                for role, shape in shapes.items():
+                    for part, values in CASES[case][1](torch, *shape)[0].items():
+                        tensors[f"{stem}.experts.{expert}.{role}.{part}"] = values
+
+    write(tmp_path, case, make_experts)
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2}
+    edit_json(tmp_path / "config.json", model_type="mixtral", **experts)
+    tokens = random_tokens(12)
+    with LLM(tmp_path) as whole, streamed(tmp_path) as llm:
+        assert llm.logits(tokens).tobytes() == whole.logits(tokens).tobytes()

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support.images import logits_of, picture, question
+from support.streaming import streamed
 from support.towers import CASES, Reference
 
 from nybble import LLM
@@ -55,3 +56,9 @@ def test_bits_do_not_depend_on_threads_chunks_neighbours_or_the_cache(reference)
     assert reply.timings.cached_tokens == reply.timings.prompt_tokens - 1
     for logits in (results[1][0], results[3][0], cached):
         np.testing.assert_array_equal(logits, expected)
+
+
+def test_a_model_that_streams_its_experts_sees_the_same(tmp_path):
+    folder = Reference(CASES["qwen4"], tmp_path).folder
+    with LLM(folder) as whole, streamed(folder) as llm:
+        assert logits_of(llm, MESSAGES)[0].tobytes() == logits_of(whole, MESSAGES)[0].tobytes()

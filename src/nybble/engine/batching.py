@@ -28,14 +28,20 @@ Running = Iterable[tuple[Request, RequestGroup]]
 
 
 class Batcher:
-    """Not thread-safe."""
+    """Not thread-safe.
+
+    With `keeps_long_steps`, a short step would read much of the model from the disk for a few
+    tokens. So long prompts are not cut for others' sake, but take turns with them.
+    """
 
     def __init__(self, backend: Backend) -> None:
+        self.keeps_long_steps = False
         self.output: Output = "logits"  # what the last batch asks of the back end
         self.shared_tokens = MIN_SHARED_TOKENS
         self._backend = backend
         self._tokens_per_second = 0.0
         self._stopped_at = -inf
+        self._long_prompts_wait_until = -inf
 
     def cut(self, running: Running) -> list[Scheduled]:
         """Single tokens come first, and prompts share the room that is left."""
@@ -60,11 +66,18 @@ class Batcher:
             self.output, batch, prompts = "hidden", [], others
         else:
             self.output = "logits"
+        if self.keeps_long_steps and perf_counter() < self._long_prompts_wait_until:
+            short = [each for each in prompts if _n_left(each[0]) <= _SHORT_PROMPT_TOKENS]
+            served = {item.group for item in batch} | {group for _, group in short}
+            if any(group not in served for _, group in prompts) and served:
+                prompts = short
         if prompts:
             self._add_prompts(prompts, batch, is_restoring)
         return batch
 
     def record(self, n_tokens: int, seconds: float) -> None:
+        if n_tokens > USUAL_STEP_TOKENS:
+            self._long_prompts_wait_until = perf_counter() + seconds
         if n_tokens >= MIN_SHARED_TOKENS:
             rate = self._tokens_per_second = n_tokens / max(seconds, 1e-9)
             n_shared = max(MIN_SHARED_TOKENS, int(rate * SHARED_STEP_SECONDS))
@@ -86,7 +99,7 @@ class Batcher:
         is_restoring: bool,
     ) -> None:
         """The oldest goes first, but the caller with the least to read may have half the room."""
-        n_left = [len(request.tokens) - request.cache.n_computed for request, _ in prompts]
+        n_left = [_n_left(request) for request, _ in prompts]
         totals: Counter[Hashable] = Counter()
         for (_, group), n_tokens in zip(prompts, n_left, strict=True):
             totals[group.fair_share_key] += n_tokens
@@ -97,11 +110,8 @@ class Batcher:
         room, n_rows = self._backend.max_step_tokens - len(batch), MAX_OUTPUTS - len(batch)
         groups = {item.group for item in batch} | {group for _, group in prompts}
         is_awaited = len(groups) > 1 and (batch or ranks[shortest][0] <= _SHORT_PROMPT_TOKENS)
-        seconds_since_stop = perf_counter() - self._stopped_at
-        if is_awaited or is_restoring or seconds_since_stop < _BUSY_SECONDS:
-            room = min(room, self.shared_tokens)
-        elif seconds_since_stop < _SHARED_SECONDS:
-            room = min(room, USUAL_STEP_TOKENS)
+        if not self.keeps_long_steps:
+            room = self._shorten(room, bool(is_awaited or is_restoring))
         is_lone_score = not batch and len(prompts) == 1 and isinstance(prompts[0][0].task, Score)
         if is_lone_score or self.output == "hidden":
             n_rows = room  # The outputs go to an array that has a row for each token.
@@ -118,6 +128,16 @@ class Batcher:
                 batch.append(Scheduled(request, group, cache.chunk(n_tokens, n_outputs)))
                 room = max(0, room - n_tokens)
                 n_rows -= n_outputs
+
+    def _shorten(self, room: int, is_awaited: bool) -> int:
+        seconds_since_stop = perf_counter() - self._stopped_at
+        if is_awaited or seconds_since_stop < _BUSY_SECONDS:
+            return min(room, self.shared_tokens)
+        return min(room, USUAL_STEP_TOKENS) if seconds_since_stop < _SHARED_SECONDS else room
+
+
+def _n_left(request: Request) -> int:
+    return len(request.tokens) - request.cache.n_computed
 
 
 def is_whole(request: Request) -> bool:

@@ -7,12 +7,16 @@ from weakref import proxy
 from nybble.backends.base import ExpertCounts, ExpertSource
 from nybble.engine.requests import Scheduled
 
+# With a smaller share of the experts in memory, a short step of a prompt mostly waits for the disk.
+_DISK_BOUND_SHARE = 0.9
+
 
 class FetchCounter:
     """`token_slope` is what a drafted token's experts add to a step, as a share of the first's."""
 
-    def __init__(self, experts: ExpertSource, token_slope: float) -> None:
+    def __init__(self, experts: ExpertSource, token_slope: float, resident_share: float) -> None:
         self.token_slope = token_slope
+        self.is_disk_bound = resident_share < _DISK_BOUND_SHARE
         self.has_missed = False  # whether the last step had to read an expert
         self._experts = proxy(experts)  # Closing the back end frees them.
         self._before = ExpertCounts()

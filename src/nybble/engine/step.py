@@ -53,6 +53,7 @@ class EngineCore:
         self.cache = CacheManager(backend, limits)
         reuse = ReuseWatch(self.cache.footprint.bytes_for) if pace else None
         self.scheduler = Scheduler(backend, self.cache, reuse)
+        self.scheduler.batcher.keeps_long_steps = fetches is not None and fetches.is_disk_bound
         max_tokens = min(MAX_OUTPUTS, backend.max_step_tokens)
         slope = max(USUAL_SLOPE, fetches.token_slope if fetches else 0)
         self._speculator = (
@@ -202,7 +203,9 @@ class EngineCore:
         if is_whole(batch[0].request):
             return False  # An encoder's text cannot be cut shorter, so it would never be done.
         batcher, now = self.scheduler.batcher, perf_counter()
-        if max(sizes) <= 2 * batcher.shared_tokens or not self._has_newcomer(batch):
+        if batcher.keeps_long_steps or max(sizes) <= 2 * batcher.shared_tokens:
+            return False
+        if not self._has_newcomer(batch):
             return False
         if any(map(has_whole_image, batch)):  # A series of newcomers could stop it for good.
             return False

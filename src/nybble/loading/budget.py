@@ -33,6 +33,7 @@ _READ_AHEAD_BYTES, _LEAST_BUFFERS, _MOST_BUFFERS = 24 << 20, 2, 16
 # A prompt reads nearly all absent experts in every step, so long steps are worth this much of the
 # memory that could hold experts instead.
 _STEP_SHARE_OF_SPARE = 0.6
+_LONGER_STEP_SHARE_OF_SPARE = 0.2  # for steps that would gain nothing with all experts in memory
 _PREFIX_SHARE_OF_SPARE = 0.1
 
 
@@ -99,6 +100,8 @@ class MemoryNeeds:
             )
         whole = self._fixed_bytes(self._shortest_step) + self._least_cache + self.expert_bytes
         step = self._choose_step(budget - (whole if budget >= whole else least))
+        if budget < whole:
+            step = self._lengthen_step(step, budget - least)
         room = budget - self._fixed_bytes(step)
         beside_all = room - self.expert_bytes
         store_room = room - self._streaming_bytes
@@ -124,6 +127,12 @@ class MemoryNeeds:
         while step > self._shortest_step and self._fixed_bytes(step) > allowed:
             step = max(step // 2, self._shortest_step)
         return step
+
+    def _lengthen_step(self, step: int, spare_bytes: int) -> int:
+        longer = step_tokens(self._configs[0].plan, is_streaming=True)
+        allowed = self._fixed_bytes(step) + _LONGER_STEP_SHARE_OF_SPARE * spare_bytes
+        is_worth = step == self._longest_step and self._fixed_bytes(longer) <= allowed
+        return longer if is_worth else step
 
     def _fixed_bytes(self, step: int) -> int:
         """Everything but the routed experts and the KV cache."""

@@ -57,8 +57,8 @@ def start_on_cpu(
         backend = backends[0]
         backend.max_step_tokens = max(backend.max_step_tokens, step_tokens)
         limits = cache_limits(backends, configs, options.cache_budget, account, allotment)
-        slope = streaming.token_slope if streaming else 0
-        fetches = FetchCounter(backend.experts, slope) if backend.experts else None
+        slope, share = (streaming.token_slope, streaming.resident_share) if streaming else (0, 1)
+        fetches = FetchCounter(backend.experts, slope, share) if backend.experts else None
         pace = None
         if configs[0].costs.weight_bytes >= _LEAST_WATCHED_BYTES:
             pace = PaceWatch(backend.core_seconds, min(backend.threads, usable_cpus()))

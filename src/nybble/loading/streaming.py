@@ -18,7 +18,7 @@ from nybble.machine import format_bytes, run_on
 from nybble.models.operations import Experts
 from nybble.reporting import say_once
 
-_SAMPLED_EXPERTS = 512
+_SAMPLED_EXPERTS, _LEAST_FETCHES = 512, 8
 _BANDWIDTH_SECONDS, _BANDWIDTH_BYTES = 0.03, 256 << 20
 _SHARE_OF_BANDWIDTH = 0.8  # that decoding reaches
 _GUESSED_SHARE = 0.6  # of the misses, which the layer before has guessed
@@ -80,16 +80,17 @@ def _time_fetching(
     largest = max(sum(config.storages[t].n_bytes for t in each.matrices) for each in experts)
     bounds = bounds._replace(room_bytes=min(bounds.room_bytes, 2 * n_at_once * largest))
     store = ExpertStore(experts, config.storages, {}, workers, bounds)
-    marks = [(0, perf_counter())]  # the bytes read so far, and the time
+    rates, started = [], perf_counter()
     for first in range(0, len(experts), n_at_once):
         numbers = range(first, min(first + n_at_once, len(experts)))
+        before = perf_counter()
         store.fetch(numbers)
         n_bytes = sum(tensor.n_bytes for n in numbers for tensor in experts[n].matrices)
-        marks.append((marks[-1][0] + n_bytes, perf_counter()))
-        if marks[-1][1] > marks[0][1] + seconds and len(marks) > 3:
+        rates.append(n_bytes / (perf_counter() - before))
+        if perf_counter() > started + seconds and len(rates) >= _LEAST_FETCHES:
             break
-    start, end = marks[len(marks) // 3], marks[-1]  # The first reads also pay for fresh memory.
-    return (end[0] - start[0]) / (end[1] - start[1])
+    # The first reads also pay for fresh memory, and one stall would outweigh so short a sample.
+    return median(rates[len(rates) // 3 :])
 
 
 def describe_forecast(facts: Mapping[str, Any]) -> list[str]:

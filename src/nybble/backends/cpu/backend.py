@@ -78,7 +78,7 @@ class CpuBackend:
         self.hidden = plan.hidden
         self.hidden_size = plan.hidden.width if plan.hidden else 0
         self.is_sparse = plan.is_sparse
-        self.max_step_tokens = step_tokens(plan)
+        self.max_step_tokens = step_tokens(plan, bool(expert_bounds and expert_bounds.is_short))
         self._n_before_head = len(plan.operations) - (plan.max_rows is None)
         self.groups: Sequence[CacheGroup] = cache_groups(plan, kv)
         self.state_bytes = state_bytes(plan)
@@ -128,6 +128,7 @@ class CpuBackend:
                 activations=activations,
                 kv=kv,
                 integer_attention=attends_in_integers(storages, activations),
+                max_rows=self.max_step_tokens,
                 store=self.experts,
             )
             self._model: _core.Model | None = _core.Model(workers, program, weights.owner)

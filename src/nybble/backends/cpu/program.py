@@ -10,7 +10,6 @@ from nybble import _core
 from nybble.backends.cpu.cache import head_size, index_size, recurrent_slot
 from nybble.backends.cpu.experts import ExpertStore
 from nybble.backends.cpu.importance import input_importance
-from nybble.backends.cpu.steps import step_tokens
 from nybble.backends.cpu.tables import stored_table
 from nybble.backends.cpu.weights import PackedWeights
 from nybble.errors import UnsupportedError
@@ -302,6 +301,7 @@ def translate(
     activations: str,
     kv: str,
     integer_attention: bool,
+    max_rows: int,
     store: ExpertStore | None = None,
 ) -> tuple[_core.Program, dict[ops.Buffer, int]]:
     """The Program, and each buffer's index in it."""
@@ -328,7 +328,7 @@ def translate(
         _core.KVType[kv],
         [recurrent_slot(slot) for slot in plan.recurrent_slots],
         [_rope(rope) for rope in translator.ropes],
-        step_tokens(plan),
+        max_rows,
         integer_attention,
     )
     return program, translator.buffers

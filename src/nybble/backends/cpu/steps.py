@@ -9,19 +9,25 @@ from nybble.models.plan import Plan
 
 # With this many tokens, reading and unpacking a matrix take a few percent of its product's time.
 _TOKENS_PER_EXPERT = 128
+_MOST_RESIDENT_TOKENS = 2048
 _FLOAT_BYTES = 4
 _ROUNDED_BYTES = 2  # for an input in 8 bits, with its share of the scales and sums
 
 
-def step_tokens(plan: Plan) -> int:
-    """Dense matrices gain nothing from long steps, but an expert sees only a share of a step."""
+def step_tokens(plan: Plan, is_streaming: bool = False) -> int:
+    """Dense matrices gain nothing from long steps, but an expert sees only a share of a step.
+
+    Streamed experts are read again in every step, so their steps are as long as can be.
+    """
     if plan.max_rows is not None:
         return plan.max_rows
+    if is_streaming:
+        return _core.MAX_STEP_TOKENS
     n_wanted = max(
         (_TOKENS_PER_EXPERT * len(op.experts) // op.n_chosen for op in _mixtures(plan)), default=0
     )
     n_steps = max(1, -(-n_wanted // USUAL_STEP_TOKENS))
-    return min(n_steps * USUAL_STEP_TOKENS, _core.MAX_STEP_TOKENS)
+    return min(n_steps * USUAL_STEP_TOKENS, _MOST_RESIDENT_TOKENS)
 
 
 def working_bytes(plan: Plan, n_tokens: int) -> int:
