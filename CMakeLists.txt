@@ -94,7 +94,8 @@ function(add_kernel_set isa header macro)
       return()
     endif()
   endif()
-  add_library(kernels_${isa} OBJECT core/kernels/kernel_set.cpp core/kernels/products.cpp)
+  add_library(kernels_${isa} OBJECT core/kernels/kernel_set.cpp core/kernels/products.cpp
+              core/kernels/rounding/span.cpp)
   target_link_libraries(kernels_${isa} PRIVATE nybble_options)
   target_compile_options(kernels_${isa} PRIVATE ${arg_FLAGS})
   target_compile_definitions(kernels_${isa} PRIVATE ${arg_DEFINES} NYBBLE_ISA=${isa}
@@ -126,6 +127,7 @@ else()
     core/bindings/model.cpp
     core/bindings/module.cpp
     core/bindings/program.cpp
+    core/bindings/rounding.cpp
     core/bindings/sampling.cpp
     core/bindings/weights.cpp)
   target_link_libraries(_core PRIVATE nybble_core)

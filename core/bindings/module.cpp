@@ -15,5 +15,6 @@ NB_MODULE(_core, m) {
   nybble::bind_experts(m);
   nybble::bind_gpu(m);
   nybble::bind_model(m);
+  nybble::bind_rounding(m);
   nybble::bind_sampling(m);
 }

@@ -23,36 +23,6 @@ Matrix checked_shape(Layout layout, int n_out, int n_in, int block_groups, Layou
   return placed(shape_matrix(layout, n_out, n_in, block_groups, scale_type), placement, band_rows);
 }
 
-void round_columns(Array<const float, 2> weights, Vector importance,
-                   std::optional<Array<const float, 2>> coupling, bool feeds_back, int n_levels,
-                   std::optional<Vector> table, Array<const float, 2> scales,
-                   Array<const float, 2> offsets, Array<float, 2> codes, Array<float, 2> errors,
-                   std::optional<Array<float, 1>> choices) {
-  const size_t n = weights.shape(0), n_rows = weights.shape(1), n_grids = scales.shape(0);
-  require(n <= kMostRoundedColumns && n_rows % kRoundedRows == 0 && importance.size() == n &&
-              (!coupling || coupling->size() == n * n) && n_levels > 0 &&
-              (!table || table->size() == size_t(n_levels)) && n_grids > 0 &&
-              scales.shape(1) == n_rows && offsets.size() == scales.size() &&
-              codes.size() == weights.size() && errors.size() == weights.size() &&
-              (choices ? choices->size() == n_rows : n_grids == n),
-          "the arrays to round do not fit each other");
-  const auto data = [](auto& array) { return array ? array->data() : nullptr; };
-  const ColumnRounding job{int(n),         int(n_rows),   weights.data(), importance.data(),
-                           data(coupling), feeds_back,    n_levels,       data(table),
-                           int(n_grids),   scales.data(), offsets.data(), codes.data(),
-                           errors.data(),  data(choices)};
-  const WithoutGil unlocked;
-  available_kernels().front()->round_columns(job);
-}
-
-void bind_rounding(nb::module_& m) {
-  m.attr("MAX_ROUNDED_COLUMNS") = kMostRoundedColumns;
-  m.attr("ROUNDED_ROWS") = kRoundedRows;
-  m.def("round_columns", round_columns, "weights"_a, "importance"_a, "coupling"_a.none(),
-        "feeds_back"_a, "n_levels"_a, "table"_a.none(), "scales"_a, "offsets"_a,
-        "codes"_a.noconvert(), "errors"_a.noconvert(), "choices"_a.noconvert().none());
-}
-
 void bind_probes(nb::module_& m) {
   m.def("time_reading", [](Workers& workers, Array<const uint8_t, 1> memory) {
     return workers.in_turn([&] {
@@ -240,7 +210,6 @@ void bind_weights(nb::module_& m) {
                                    {offsets.data(), offsets.size()}};
         return self.in_turn([&] { return repack_grouped(self.pool, source, matrix); });
       });
-  bind_rounding(m);
   bind_probes(m);
 }
 

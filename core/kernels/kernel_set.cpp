@@ -14,7 +14,7 @@
 #include "kernels/products.h"
 #include "kernels/quantize.h"
 #include "kernels/recurrent.h"
-#include "kernels/round_columns.h"
+#include "kernels/rounding/span.h"
 #include "kernels/scan.h"
 #include "kernels/state_space.h"
 #include "kernels/streams.h"
@@ -54,7 +54,7 @@ extern constinit const KernelSet kKernels = {
     .delta_rule = delta_rule,
     .selective_scan = selective_scan,
     .quantize_block = quantize_block,
-    .round_columns = round_columns,
+    .round_span = round_span,
     .read_memory = read_memory,
     .repeat_dot = repeat_dot,
     .largest = largest,

@@ -13,6 +13,9 @@
 
 namespace nybble {
 
+struct RoundingGrid;
+struct RoundingSpan;
+
 struct Normalization {
   const float* weight;  // padded like a row
   const float* bias;    // likewise, or null
@@ -100,7 +103,8 @@ struct KernelSet {
   // false if a weight is not finite or is too large for a float16 scale.
   bool (*quantize_block)(Layout source, const uint8_t* weights, const float* energies,
                          const Matrix& matrix, int strip, int block);
-  void (*round_columns)(const ColumnRounding& job);
+  // Chooses the codes of `nybble quantize`. `scratch` has kRoundingScratchBytes.
+  void (*round_span)(const RoundingGrid& grid, const RoundingSpan& span, uint8_t* scratch);
 
   // The machine's limits: reading a multiple of 512 bytes, and a loop of the byte dot product on
   // registers alone, which returns how many multiplications it did.

@@ -73,26 +73,4 @@ constexpr size_t kBandScratchBytes = 3 * kMostBandRows * sizeof(float);
 
 constexpr int kMostQuantizedGroups = 2;  // in a block that is quantized from floats
 
-constexpr int kMostRoundedColumns = 256;
-constexpr int kRoundedRows = 64;  // n_rows is a multiple of this
-
-// Weights to round to scale * level + offset. With e = weight - rounded, a row's loss is the sum of
-// importance[j] * (e[j] + the sum over i < j of coupling[j][i] * e[i])^2.
-struct ColumnRounding {
-  int n_columns;
-  int n_rows;
-  const float* weights;     // [n_columns][n_rows], like codes and errors
-  const float* importance;  // [n_columns]
-  const float* coupling;    // [n_columns][n_columns], or null for zeros
-  bool feeds_back;          // a column is rounded to make up for the earlier ones
-  int n_levels;
-  const float* table;  // the levels in rising order, or null for 0, 1, 2...
-  int n_grids;
-  const float* scales;  // [n_grids][n_rows], like offsets
-  const float* offsets;
-  float* codes;
-  float* errors;
-  float* choices;  // each row's grid of least loss; if null, column j has grid j
-};
-
 }  // namespace nybble

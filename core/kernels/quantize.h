@@ -2,18 +2,11 @@
 #pragma once
 
 #include "kernels/packed_block.h"
+#include "kernels/scales.h"
 
 namespace nybble::NYBBLE_ISA {
 
 constexpr int kScaleCandidates = 12;
-
-NYBBLE_INLINE Floats nearest_f16(Floats x) {
-  F16 halves[kLanes];
-  store_f16(halves, x);
-  return load_f16(halves);
-}
-
-NYBBLE_INLINE Floats invert(Floats scale) { return scale == 0.0f ? Floats{} : 1.0f / scale; }
 
 NYBBLE_INLINE Floats nearest_level(Floats weight, Floats inverse, float zero) {
   return round(min(max(weight * inverse, splat(-zero)), splat(zero - 1)));

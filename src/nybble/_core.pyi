@@ -23,6 +23,8 @@ MOST_EXPERT_ROWS: int  # the choices of tokens that one batch of experts takes
 MAX_THREADS: int
 PAGE_TOKENS: int
 ROUNDED_ROWS: int
+CODEBOOK_RUN: int
+ROUNDING_SCRATCH_BYTES: int
 SLICE_ROWS: int
 STRIP_ROWS: int
 
@@ -171,20 +173,48 @@ class Workers:
     ) -> None:
         """Fill a whole matrix. Scales and offsets are the bytes of [block, row], as stored."""
 
-def round_columns(
-    weights: NDArray[np.float32],
-    importance: _Vector,
-    coupling: NDArray[np.float32] | None,
-    feeds_back: bool,
-    n_levels: int,
-    table: _Vector | None,
-    scales: NDArray[np.float32],
-    offsets: NDArray[np.float32],
-    codes: NDArray[np.float32],
-    errors: NDArray[np.float32],
-    choices: _Vector | None,
-) -> None:
-    """Fill the last three, on this thread. See ColumnRounding in kernels/kernel_set.h."""
+class GridStyle(Enum):
+    centred = ...
+    offset = ...
+    zero = ...
+    codebook = ...
+
+class RoundingGrid:
+    """The quantizer's rounding. kernels/rounding/arguments.h defines the arguments."""
+
+    def __init__(
+        self,
+        style: GridStyle,
+        group_size: int,
+        block_size: int,
+        n_levels: int,
+        small_range: tuple[int, int],
+        range_share: float,
+        mean_share: float,
+        headroom: float,
+    ) -> None: ...
+    def set_table(self, table: _Vector, cubic: _Vector) -> None: ...
+    def set_codebook(
+        self, ranks: NDArray[np.uint8], entries: NDArray[np.uint8], has_even_signs: bool
+    ) -> None:
+        """An entry is four indices into `ranks`, whose rows are the values of a quarter."""
+
+    def round_span(
+        self,
+        weights: NDArray[np.float32],
+        inputs: NDArray[np.int32],
+        importance: _Vector,
+        feeds_back: bool,
+        coupling: NDArray[np.float32] | None,
+        carried: NDArray[np.float32] | None,
+        candidates: NDArray[np.float32] | None,
+        lines: NDArray[np.float32] | None,
+        codes: NDArray[np.uint8],
+        errors: NDArray[np.float32],
+        chosen: NDArray[np.float32] | None,
+        scratch: NDArray[np.uint8],
+    ) -> None:
+        """Fill `codes`, `errors` and `chosen`, on this thread and without the GIL."""
 
 def time_reading(workers: Workers, memory: NDArray[np.uint8]) -> float:
     """Read `memory` once on all threads. Returns bytes a second."""

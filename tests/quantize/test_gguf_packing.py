@@ -17,6 +17,8 @@ TYPES = {
     "Q4_1": (4, 0, None),
     "Q5_1": (5, 0, None),
     "IQ4_NL": (4, 0, None),
+    "IQ4_XS": (4, 0, (32, -32, 32)),
+    "Q2_K": (2, 0, (16, 0, 16)),
     "Q3_K": (3, 4, (16, -32, 32)),
     "Q6_K": (6, 32, (16, -128, 128)),
     "Q4_K": (4, 0, (32, 0, 64)),
@@ -38,11 +40,11 @@ def test_the_gguf_package_reads_the_values_that_were_packed(kind):
         return np.repeat(values.astype("float64"), N_IN // values.shape[1], axis=1)
 
     codes = rng.integers(0, 2**bits, (N_OUT, N_IN), dtype="uint8")
-    levels = IQ4_TABLE[codes] if kind == "IQ4_NL" else codes.astype(int) - zero
+    levels = IQ4_TABLE[codes] if kind.startswith("IQ4") else codes.astype(int) - zero
     expected = levels * draw("scales") * (draw("small_scales") if small else 1)
     if kind in ("Q4_1", "Q5_1"):
         expected += draw("offsets")
-    if kind in ("Q4_K", "Q5_K"):
+    if kind in ("Q2_K", "Q4_K", "Q5_K"):
         expected -= draw("offsets") * draw("small_offsets")
     coded, rows = Coded(GridName(kind), codes, parameters), np.array([3, 0, 4])
     ggml_type = gguf.GGMLQuantizationType[kind]

@@ -8,10 +8,13 @@ from nybble.quantize.grids import decode, make_grid, round_matrix
 from nybble.quantize.grids.kinds import group_lines
 from nybble.quantize.grids.rounding import choose_codes, order_by_block, search_groups
 from nybble.quantize.methods.statistics import Factor, loss_within_groups, sum_products
+from nybble.quantize.outputs.gguf.packing import pack
 
 pytestmark = pytest.mark.slow
 
 GGUF = ["Q4_0", "Q5_0", "Q8_0", "Q4_1", "Q5_1", "IQ4_NL", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+GGUF += ["Q2_K", "IQ4_XS"]
+CODEBOOKS = ["IQ3_S", "IQ3_XXS", "IQ2_S"]
 GRIDS = [GridName(kind) for kind in GGUF] + [
     *(GridName("symmetric", bits, 64) for bits in (2, 3, 4, 8)),
     GridName("asymmetric", 4, 128),
@@ -87,6 +90,15 @@ def test_error_feedback_lowers_the_error_in_the_outputs_on_every_grid(name, exec
     assert output_error(search_groups(WEIGHTS, grid, within)) < output_error(plain)
     assert output_error(choose_codes(WEIGHTS, plain, by_input.loss)) < 0.6 * output_error(plain)
     assert output_error(search_groups(WEIGHTS, grid, by_block.loss)) < 0.6 * output_error(plain)
+
+
+@pytest.mark.parametrize("kind", GGUF + CODEBOOKS)
+def test_the_gguf_package_decodes_exactly_our_values(kind, executor):
+    grid = make_grid(GridName(kind))
+    factor = Factor(HESSIAN, DIAGONAL, order_by_block(HESSIAN.diagonal(), grid), executor)
+    for coded in round_matrix(WEIGHTS, grid), search_groups(WEIGHTS, grid, factor.loss):
+        theirs = quants.dequantize(pack(coded), GGMLQuantizationType[kind])
+        np.testing.assert_array_equal(theirs, decode(coded))
 
 
 def test_static_feedback_is_gptq_as_published(executor):

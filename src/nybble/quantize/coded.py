@@ -22,13 +22,16 @@ class Coded:
     """Every array has a row for each output, so rows can be picked and joined.
 
     `scales` and `offsets` are float16, one for a block or group. `small_scales` and `small_offsets`
-    are int8, one for each 16 inputs in Q3_K and Q6_K and for each 32 in Q4_K and Q5_K.
+    are int8, one for each 16 inputs in Q2_K, Q3_K, Q6_K and IQ2_S, and for each 32 in the others.
 
       Q4_0, Q5_0, Q8_0   scale * (code - 8, 16 or 128)
       Q4_1, Q5_1         scale * code + offset
       IQ4_NL             scale * table[code]
+      IQ4_XS             scale * small_scale * table[code]; smalls are signed, of 6 bits
+      IQ3 and IQ2 types  the same with odd smalls up to 31; neighbouring codes form a codebook entry
       Q3_K, Q6_K         scale * small_scale * (code - 4 or 32); smalls are signed, of 6 or 8 bits
       Q4_K, Q5_K         scale * small_scale * code - offset * small_offset; smalls are 0 to 63
+      Q2_K               the same with smalls of 0 to 15
       symmetric          scale * (code - 2 ** (bits - 1)); a scale may be negative
       asymmetric         scale * (code - zero), with uint8 `zeros`
     """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +22,18 @@ def read_grid(encoding: str) -> NDArray[np.float32]:
     return np.reshape(kind.grid, kind.grid_shape)
 
 
+class Entries(NamedTuple):
+    sizes: tuple[float, ...]
+    ranks: NDArray[np.uint8]  # [n_entries, weights in an entry], each an index into `sizes`
+
+
+@cache
+def read_codebook(encoding: str) -> Entries:
+    grid = read_grid(encoding)
+    sizes = np.unique(grid)
+    return Entries(tuple(sizes.tolist()), np.searchsorted(sizes, grid).astype(np.uint8))
+
+
 @cache
 def codebook(encoding: str) -> _core.Codebook:
-    grid = read_grid(encoding)
-    return _core.Codebook(np.searchsorted(np.unique(grid), grid).astype(np.uint8))
+    return _core.Codebook(read_codebook(encoding).ranks)

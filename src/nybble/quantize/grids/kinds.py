@@ -1,11 +1,7 @@
-"""Each type as a grid: levels, and the scales and offsets that a group of inputs may have.
-
-Arrays here are [inputs or candidates, output rows], the transpose of a Coded's.
-"""
+"""Each type as a grid: levels, and the scales and offsets that a group of inputs may have."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,13 +11,12 @@ from numpy.typing import NDArray
 from nybble import _core
 from nybble.errors import OptionError
 from nybble.quantize.coded import Coded, GridName
+from nybble.quantize.grids.codebooks import signed_levels
 
 Floats = NDArray[np.float32]
-Parameters = dict[str, NDArray[Any]]
 
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_SMALLEST_HALF, _LARGEST_HALF = 2.0**-24, 65504
-_NESTED_HEADROOM = 1.04  # lets the widest group of a block try a larger scale too
+_CACHED_WEIGHTS = 1 << 16  # are decoded at a time
 
 
 @dataclass(frozen=True)
@@ -31,9 +26,10 @@ class Grid:
     name: GridName
     bits: int
     group_size: int
-    # "centred" levels lie around 0; the others start at a float offset or a whole zero point.
-    style: Literal["centred", "offset", "zero"]
-    table: tuple[int, ...] | None = None
+    # "centred" levels lie around 0, and so do a codebook's, which allows only some combinations.
+    # The others start at a float offset or a whole zero point.
+    style: Literal["centred", "offset", "zero", "codebook"]
+    table: tuple[float, ...] | None = None
     small_range: tuple[int, int] | None = None
 
     @property
@@ -42,79 +38,16 @@ class Grid:
 
     @property
     def n_levels(self) -> int:
-        return 1 << self.bits
+        return len(self.table) if self.table else 1 << self.bits
 
     @property
     def levels(self) -> Floats:
         return np.array(self.table or range(self.n_levels), np.float32)
 
-    def fit_block(self, weights: Floats) -> Parameters:
-        """What the groups of a K-quant's block share, each [1, n_rows]."""
-        if self.small_range is None:
-            return {}
-        groups = weights.reshape(-1, self.group_size, weights.shape[1]).swapaxes(0, 1)
-        low, high = np.minimum(groups.min(axis=0), 0), groups.max(axis=0)
-        if self.style == "centred":
-            widest = _extreme(low.min(axis=0), high.max(axis=0))[None] * _NESTED_HEADROOM
-            return {"scales": _unit(widest / (self.n_levels // 2 * -self.small_range[0]))}
-        unit = _NESTED_HEADROOM / self.small_range[1]
-        return {
-            "scales": _unit((high - low).max(axis=0)[None] * (unit / (self.n_levels - 1))),
-            "offsets": _unit(-low.min(axis=0)[None] * unit),
-        }
-
-    def propose(self, weights: Floats, block: Parameters, effort: int) -> Parameters:
-        """About `effort` candidates for one group, each parameter [n_candidates, n_rows]."""
-        low, high = weights.min(axis=0), weights.max(axis=0)
-        if self.style == "centred":
-            scales, offsets = _extreme(low, high) / self._ends(effort), None
-        else:
-            if self.style == "zero" or self.small_range:  # these must reach zero
-                low = np.minimum(low, 0)
-                high = np.maximum(high, 0) if self.style == "zero" else high
-            cuts = np.linspace(-0.6, 1.0, round(effort**0.5), dtype=np.float32)  # in steps
-            below, above = (cut.reshape(-1, 1) for cut in np.meshgrid(cuts, cuts + cuts[::-1] / 9))
-            scales = (high - low) / (self.n_levels - 1 + below + above)
-            offsets = low + below * scales
-        if self.small_range:
-            smalls = {"small_scales": _multiples(scales, block["scales"], *self.small_range)}
-            if offsets is not None:
-                smalls["small_offsets"] = _multiples(-offsets, block["offsets"], *self.small_range)
-            return smalls
-        if offsets is None:
-            return {"scales": _half(scales)}
-        if self.style == "offset":
-            return {"scales": _half(scales), "offsets": _half(offsets)}
-        zeros = _multiples(-offsets, _half(scales), 0, self.n_levels - 1)
-        return {"scales": _half(scales), "zeros": zeros}
-
-    def line(self, parameters: Mapping[str, NDArray[Any]]) -> tuple[Floats, Floats]:
-        """The scale and offset by which a weight is scale * levels[code] + offset."""
-        scales = parameters["scales"].astype(np.float32)
-        if self.small_range:
-            scales = scales * parameters["small_scales"]
-        if self.style == "centred":
-            return scales, scales * (0 if self.table else -(self.n_levels // 2))
-        if self.style == "zero":
-            return scales, -scales * parameters["zeros"]
-        offsets = parameters["offsets"].astype(np.float32)
-        return scales, -offsets * parameters["small_offsets"] if self.small_range else offsets
-
-    def _ends(self, effort: int) -> Floats:
-        """Levels at which to put a group's largest weight: near the longer end, or the other."""
-        if self.table:
-            first, last, short, past = self.table[0], self.table[-1], 20.0, 30.0
-        else:
-            first, last = -self.n_levels // 2, self.n_levels // 2 - 1
-            short, past = max(0.3, self.n_levels / 14), min(1.8, self.n_levels / 5 + 0.2)
-        n_other = effort // 3
-        return np.concatenate(
-            [
-                np.linspace(first + short, first - past, effort - n_other),
-                np.linspace(last - short / 2, last + past / 2, n_other),
-            ],
-            dtype=np.float32,
-        )[:, None]
+    @property
+    def run_size(self) -> int:
+        """How many neighbouring inputs must be rounded together."""
+        return _core.CODEBOOK_RUN if self.style == "codebook" else 1
 
 
 _GGUF: dict[str, tuple[Any, ...]] = {
@@ -124,16 +57,21 @@ _GGUF: dict[str, tuple[Any, ...]] = {
     "Q4_1": (4, 32, "offset"),
     "Q5_1": (5, 32, "offset"),
     "IQ4_NL": (4, 32, "centred", _IQ4),
+    "IQ4_XS": (4, 32, "centred", _IQ4, (-32, 31)),
+    "Q2_K": (2, 16, "offset", None, (0, 15)),
     "Q3_K": (3, 16, "centred", None, (-32, 31)),
     "Q4_K": (4, 32, "offset", None, (0, 63)),
     "Q5_K": (5, 32, "offset", None, (0, 63)),
     "Q6_K": (6, 16, "centred", None, (-128, 127)),
 }
+_CODEBOOKS = {"IQ3_S": (3, 32), "IQ3_XXS": (3, 32), "IQ2_S": (2, 16)}
 
 
 def make_grid(name: GridName) -> Grid:
     if name.kind in _GGUF:
         return Grid(name, *_GGUF[name.kind])
+    if name.kind in _CODEBOOKS:
+        return Grid(name, *_CODEBOOKS[name.kind], "codebook", signed_levels(name.kind), (1, 31))
     if name.group_size > _core.MAX_ROUNDED_COLUMNS:
         raise OptionError(
             f"Groups of {name.group_size} are too large. Use {_core.MAX_ROUNDED_COLUMNS} or less."
@@ -142,42 +80,34 @@ def make_grid(name: GridName) -> Grid:
 
 
 def group_lines(coded: Coded) -> tuple[Floats, Floats]:
-    """Each group's scale and offset, [n_out, n_groups]."""
-    grid = make_grid(coded.grid)
-    n_groups = coded.codes.shape[1] // grid.group_size
-    return grid.line(
-        {name: a.repeat(n_groups // a.shape[1], axis=1) for name, a in coded.parameters.items()}
-    )
+    """Each group's scale and offset, [n_out, n_groups]: a weight is scale * level + offset."""
+    grid, parameters = make_grid(coded.grid), coded.parameters
+
+    def of_groups(name: str) -> Floats:
+        values = parameters[name].astype(np.float32)
+        if grid.small_range:
+            values = values.repeat(grid.block_size // grid.group_size, axis=1)
+            values *= parameters[f"small_{name}"]
+        return values
+
+    scales = of_groups("scales")
+    if grid.style == "offset":
+        return scales, of_groups("offsets") * (-1 if grid.small_range else 1)
+    if grid.style == "zero":
+        return scales, -scales * parameters["zeros"]
+    return scales, scales * (0 if grid.table else -(grid.n_levels // 2))
 
 
 def decode(coded: Coded) -> Floats:
-    scales, offsets = group_lines(coded)
-    weights: Floats = make_grid(coded.grid).levels[coded.codes].reshape(*scales.shape, -1)
-    weights *= scales[..., None]
-    weights += offsets[..., None]
+    grid, (scales, offsets) = make_grid(coded.grid), group_lines(coded)
+    codes = coded.codes.reshape(*scales.shape, -1)
+    weights: Floats = np.empty(codes.shape, np.float32)
+    step = max(1, _CACHED_WEIGHTS // coded.codes.shape[1])
+    for start in range(0, len(codes), step):
+        rows = slice(start, start + step)
+        part = weights[rows]
+        part[...] = grid.levels.take(codes[rows]) if grid.table else codes[rows]
+        part *= scales[rows, :, None]
+        if not grid.table:
+            part += offsets[rows, :, None]
     return weights.reshape(coded.codes.shape)
-
-
-def stored(name: str, values: NDArray[Any]) -> NDArray[Any]:
-    """A parameter in the type that Coded gives it."""
-    kind = np.uint8 if name == "zeros" else np.int8 if name.startswith("small") else np.float16
-    return values.astype(kind)
-
-
-def _extreme(low: Floats, high: Floats) -> Floats:
-    return np.where(-low > high, low, high)
-
-
-def _half(values: NDArray[Any]) -> Floats:
-    return np.asarray(values.clip(-_LARGEST_HALF, _LARGEST_HALF).astype(np.float16), np.float32)
-
-
-def _unit(values: Floats) -> Floats:
-    """A block's scale, rounded up where float16 is so coarse that its groups could not reach."""
-    units = _half(values)
-    is_short = np.abs(units) * _NESTED_HEADROOM < np.abs(values)
-    return np.where(is_short, units + np.sign(values) * np.float32(_SMALLEST_HALF), units)
-
-
-def _multiples(values: Floats, unit: Floats, least: int, most: int) -> Floats:
-    return np.clip(np.rint(values / np.where(unit == 0, 1, unit)), least, most)

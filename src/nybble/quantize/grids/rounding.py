@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,12 +11,13 @@ from numpy.typing import NDArray
 
 from nybble import _core
 from nybble.quantize.coded import Coded
-from nybble.quantize.grids.kinds import Floats, Grid, group_lines, make_grid, stored
+from nybble.quantize.grids.candidates import list_candidates, native_grid
+from nybble.quantize.grids.kinds import Floats, Grid, group_lines, make_grid
 
 Permutation = NDArray[np.intp]
 
 PLAIN_EFFORT = 16
-_FIXED_COLUMNS = 64  # at a time, where the grids are already chosen
+_SKEW = 16  # floats after each row of a square, which keep its rows in different sets of the cache
 
 
 @dataclass(frozen=True)
@@ -47,45 +47,41 @@ def round_matrix(weights: Floats, grid: Grid) -> Coded:
 def search_groups(weights: Floats, grid: Grid, loss: Loss, effort: int = PLAIN_EFFORT) -> Coded:
     """Give each group in turn the candidate of least loss. The order must keep blocks whole."""
     n_out, n_in = weights.shape
-    size = grid.group_size
-    sweep = _Sweep(weights, grid, loss)
-    found: dict[str, dict[int, NDArray[Any]]] = defaultdict(dict)
-    rows = np.arange(sweep.columns.shape[1])
-    for start in range(0, n_in, size):
-        place = int(loss.order[start])
-        if start % grid.block_size == 0:
-            block = grid.fit_block(sweep.columns[start : start + grid.block_size])
-            for name, values in block.items():
-                found[name][place] = values[0]
-        targets = sweep.targets(start, start + size)
-        candidates = grid.propose(targets, block, effort)
-        choices = np.empty(len(rows), np.float32)
-        sweep.round(start, targets, *grid.line(block | candidates), choices)
-        for name, values in candidates.items():
-            found[name][place] = values[choices.astype(np.intp), rows]
-    parameters = {
-        name: stored(name, np.stack([by_place[place] for place in sorted(by_place)], 1)[:n_out])
-        for name, by_place in found.items()
-    }
-    return Coded(grid.name, sweep.ordered_codes(n_out), parameters)
+    chosen = np.empty((n_in // grid.group_size, 4, _padded(n_out)), np.float32)
+    codes = _sweep(weights, grid, loss, list_candidates(grid, effort), chosen, None)
+    places = loss.order[:: grid.group_size].argsort()
+    firsts = places[:: grid.block_size // grid.group_size]
+
+    def read(which: int, groups: Permutation, dtype: type) -> NDArray[Any]:
+        return chosen[groups, which, :n_out].T.astype(dtype, "C")
+
+    parameters = {"scales": read(0, firsts, np.float16)}
+    if grid.style == "offset":
+        parameters["offsets"] = read(1, firsts, np.float16)
+    if grid.small_range:
+        parameters["small_scales"] = read(2, places, np.int8)
+    if grid.small_range and grid.style == "offset":
+        parameters["small_offsets"] = read(3, places, np.int8)
+    if grid.style == "zero":
+        parameters["zeros"] = read(3, places, np.uint8)
+    return Coded(grid.name, codes, parameters)
 
 
 def choose_codes(weights: Floats, coded: Coded, loss: Loss) -> Coded:
-    """Keep the scales of `coded`, and choose its codes again. Any order will do."""
-    grid = make_grid(coded.grid)
-    sweep = _Sweep(weights, grid, loss)
-    scales, offsets = map(_as_columns, group_lines(coded))
-    for start in range(0, weights.shape[1], _FIXED_COLUMNS):
-        groups = loss.order[start : start + _FIXED_COLUMNS] // grid.group_size
-        targets = sweep.targets(start, start + len(groups))
-        sweep.round(start, targets, scales[groups], offsets[groups], None)
-    return replace(coded, codes=sweep.ordered_codes(len(weights)))
+    """Keep the scales of `coded`, and choose its codes again. The order must keep runs whole."""
+    lines = np.stack(group_lines(coded))
+    return replace(coded, codes=_sweep(weights, make_grid(coded.grid), loss, None, None, lines))
+
+
+def order_by_run(importance: NDArray[Any], grid: Grid) -> Permutation:
+    """The most important first, as far as the inputs that are rounded together stay together."""
+    return _sort_runs(np.arange(len(importance)), importance, grid.run_size, len(importance))
 
 
 def order_by_block(importance: NDArray[Any], grid: Grid) -> Permutation:
     """The most important first, as far as blocks and their groups can stay whole."""
     order = np.arange(len(importance))
-    for inner, outer in ((1, grid.group_size), (grid.group_size, grid.block_size)):
+    for inner, outer in ((grid.run_size, grid.group_size), (grid.group_size, grid.block_size)):
         order = _sort_runs(order, importance, inner, outer)
     return _sort_runs(order, importance, grid.block_size, len(order))
 
@@ -99,62 +95,50 @@ def stack_rows(parts: Sequence[Coded]) -> Coded:
     )
 
 
-class _Sweep:
-    """Goes through a matrix's inputs in the loss's order, keeping the errors made so far."""
-
-    def __init__(self, weights: Floats, grid: Grid, loss: Loss) -> None:
-        self.columns = _as_columns(weights)[loss.order]
-        self._errors = np.empty_like(self.columns)
-        self._codes = np.empty(self.columns.shape, np.uint8)
-        self._n_levels = grid.n_levels
-        self._table = grid.levels if grid.table else None
-        self._loss = loss
-
-    def targets(self, start: int, stop: int) -> Floats:
-        """The best float values for these columns, given the errors in the earlier ones."""
-        columns, coupling = self.columns[start:stop], self._loss.coupling
-        if coupling is None or not self._loss.feeds_back or not start:
-            return columns
-        own = coupling[start:stop, start:stop] + np.eye(stop - start, dtype=np.float32)
-        carried = coupling[start:stop, :start] @ self._errors[:start]
-        targets: Floats = columns + np.linalg.inv(own) @ carried
-        return targets
-
-    def round(
-        self, start: int, targets: Floats, scales: Floats, offsets: Floats, choices: Floats | None
-    ) -> None:
-        loss, span = self._loss, slice(start, start + len(targets))
-        coupling = loss.coupling
-        if coupling is not None:
-            coupling = np.ascontiguousarray(
-                coupling[span, span if loss.feeds_back else slice(None)]
-            )
-        codes, errors = np.empty_like(targets), self._errors[span]
-        _core.round_columns(
-            targets,
+def _sweep(
+    weights: Floats,
+    grid: Grid,
+    loss: Loss,
+    candidates: Floats | None,
+    chosen: Floats | None,
+    lines: Floats | None,
+) -> NDArray[np.uint8]:
+    """The codes. The core rounds a span of columns, and BLAS carries the errors between spans."""
+    weights = np.ascontiguousarray(weights, np.float32)
+    n_out, n_in = weights.shape
+    step = _core.MAX_ROUNDED_COLUMNS // grid.block_size * grid.block_size
+    codes = np.empty(weights.shape, np.uint8)
+    errors = np.empty((n_in if loss.feeds_back else step, _padded(n_out)), np.float32)
+    square = np.empty((step, step + _SKEW), np.float32)
+    scratch = np.empty(_core.ROUNDING_SCRATCH_BYTES, np.uint8)
+    inputs = loss.order.astype(np.int32)
+    for start in range(0, n_in, step):
+        n = min(step, n_in - start)
+        span = slice(start, start + n)
+        coupling, carried = None if loss.coupling is None else loss.coupling[span], None
+        if coupling is not None and loss.feeds_back:
+            carried = coupling[:, :start] @ errors[:start]
+            square[:n, :n], coupling = coupling[:, span], square
+        groups = slice(start // grid.group_size, span.stop // grid.group_size)
+        native_grid(grid).round_span(
+            weights,
+            inputs[span],
             loss.importance[span],
-            coupling,
             loss.feeds_back,
-            self._n_levels,
-            self._table,
-            scales,
-            offsets,
+            coupling,
+            carried,
+            candidates,
+            lines,
             codes,
-            errors,
-            choices,
+            errors[span] if loss.feeds_back else errors[:n],
+            None if chosen is None else chosen[groups],
+            scratch,
         )
-        errors += self.columns[span] - targets
-        self._codes[span] = codes
-
-    def ordered_codes(self, n_out: int) -> NDArray[np.uint8]:
-        return np.ascontiguousarray(self._codes[self._loss.order.argsort(), :n_out].T)
+    return codes
 
 
-def _as_columns(rows: Floats) -> Floats:
-    """Transposed, and padded to the kernel's multiple of rows."""
-    columns = np.zeros((rows.shape[1], len(rows) + -len(rows) % _core.ROUNDED_ROWS), np.float32)
-    columns[:, : len(rows)] = rows.T
-    return columns
+def _padded(n_rows: int) -> int:
+    return n_rows + -n_rows % _core.ROUNDED_ROWS
 
 
 def _sort_runs(order: Permutation, importance: NDArray[Any], inner: int, outer: int) -> Permutation:

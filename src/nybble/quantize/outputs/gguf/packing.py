@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from nybble.checkpoints.tensor import BLOCKS
 from nybble.quantize.coded import Coded
+from nybble.quantize.grids.codebooks import UNITS, split_codes
 
 Bytes = NDArray[np.uint8]
 
@@ -29,6 +30,14 @@ def pack(coded: Coded, rows: slice | NDArray[np.intp] = slice(None)) -> Bytes:
         fields = [*floats, _weave(codes, 4, 16)]
     elif kind in ("Q5_0", "Q5_1"):
         fields = [*floats, _weave(codes >> 4, 1, 1), _weave(codes, 4, 16)]
+    elif kind == "IQ4_XS":
+        smalls = field("small_scales", "i1") + 32
+        fields = [*floats, _weave(smalls >> 4, 2, 1), _weave(smalls, 4, 1), _weave(codes, 4, 16)]
+    elif kind in UNITS:
+        fields = [*floats, *_codebook_fields(kind, codes, field("small_scales", "i1") >> 1)]
+    elif kind == "Q2_K":
+        smalls = field("small_scales", "i1") | field("small_offsets", "i1") << 4
+        fields = [smalls, _weave(codes, 2, 32), *floats]
     elif kind == "Q3_K":
         smalls = field("small_scales", "i1") + 32
         fields = [_weave(codes >> 2, 1, 32), _weave(codes, 2, 32)]
@@ -41,6 +50,19 @@ def pack(coded: Coded, rows: slice | NDArray[np.intp] = slice(None)) -> Bytes:
         fifth_bits = {"Q4_K": [], "Q5_K": [_weave(codes >> 4, 1, 32)]}[kind]
         fields = [*floats, smalls, *fifth_bits, _weave(codes, 4, 32)]
     return np.concatenate(fields, axis=1, dtype=np.uint8).reshape(len(picked), -1)
+
+
+def _codebook_fields(kind: str, codes: Bytes, smalls: Bytes) -> list[Bytes]:
+    indices, is_negative = split_codes(kind, codes)
+    lows, highs = indices.astype(np.uint8), (indices >> 8).astype(np.uint8)
+    signs = _weave(is_negative, 1, 1)
+    if kind == "IQ3_S":
+        return [lows, _weave(highs, 1, 1), signs, _weave(smalls, 4, 1)]
+    if kind == "IQ2_S":
+        return [lows, signs, _weave(highs, 2, 1), _weave(smalls, 4, 1)]
+    # In IQ3_XXS a group's word has 7 signs for each of its four runs, and then its small scale.
+    sevens = (signs & 127).reshape(*smalls.shape, 4) @ 128 ** np.arange(4)
+    return [lows, (sevens | smalls.astype(np.int64) << 28).astype("<u4").view(np.uint8)]
 
 
 def _weave(values: NDArray[Any], bits: int, run: int) -> Bytes:
