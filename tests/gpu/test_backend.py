@@ -89,7 +89,7 @@ def test_every_family_matches_the_cpu(load, tmp_path, family):
         gpu, cpu = load(tmp_path, kv=kv)
         cuts = [N_POSITIONS - 1, N_POSITIONS]
         got, expected = in_chunks(gpu, cuts), in_chunks(cpu, cuts)
-        assert_close(got, expected, kv, n_layers=len(gpu._program.banks))
+        assert_close(got, expected, kv, n_layers=len(gpu._program.pool.banks))
         on_cpu[kv] = expected
     # Most int8 codes are the CPU's own: other codes would be 1.4 times as far as float16 is.
     assert np.linalg.norm(got - expected) < np.linalg.norm(on_cpu["float16"] - expected)
@@ -130,7 +130,7 @@ def test_a_plain_adapter_with_small_bindings_matches_the_cpu(load, adapter, tmp_
     features = dict.fromkeys(["has_f16", "has_subgroups", "has_packed_dot"], False)
     plain = limited(adapter, binding_bytes=400_000, storage_bindings=8, **features)
     gpu, cpu = load(tiny_llama(tmp_path, intermediate_size=32), on=plain, n_pages=70)
-    for _ in range(gpu._program.banks[0].pages.stop - 1):
+    for _ in range(gpu._program.pool.banks[0].pages.stop - 1):
         gpu.allocate_page(0)
     assert_close(in_chunks(gpu, [129, 130]), in_chunks(cpu, [129, 130]))
     with pytest.raises(UnsupportedError, match="in one piece"):

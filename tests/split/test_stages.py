@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support.reference import FLOAT_TOLERANCE, INT8_TOLERANCE, relative_error
-from support.splits import TOKENS, converse, in_all_groups, never, on_cpu, step
+from support.splits import TOKENS, converse, never, new_pages, on_cpu, step
 
 from nybble.backends.base import Chunk
 from nybble.backends.cpu.layouts import choose_storage
@@ -20,18 +20,12 @@ class StandIn:
     """It works only when waited for, and only on what it was given."""
 
     max_logit_rows = 16
+    n_pages = 8
+    is_encoder = False
 
     def __init__(self, inner, exported, calls):
         self.inner, self.exported, self.calls = inner, exported, calls
-        self.allocate_page(0)  # so that a page's two ids differ
-
-    def allocate_page(self, _):
-        (page,) = {self.inner.allocate_page(group) for group in range(len(self.inner.groups))}
-        return page
-
-    def copy_page(self, _, source, target):
-        for group in range(len(self.inner.groups)):
-            self.inner.copy_page(group, source, target)
+        new_pages(inner, self.n_pages)
 
     def __getattr__(self, name):
         return getattr(self.inner, name)
@@ -39,7 +33,7 @@ class StandIn:
     def begin(self, chunks, logits):
         assert sum(chunk.n_outputs for chunk in chunks) <= self.max_logit_rows
         is_hidden = logits.shape[1] != self.n_vocab
-        self.inner.begin(in_all_groups(self.inner, chunks), None if is_hidden else logits)
+        self.inner.begin(chunks, None if is_hidden else logits)
 
     def submit(self, start, stop, inputs, outputs):
         assert set(outputs) <= {*self.exported, self.hidden}
@@ -58,6 +52,8 @@ class StandIn:
 def start(split, calls=None, quant="none", activations="float"):
     calls = [] if calls is None else calls
     gpu, cpu = (on_cpu(s.plan, quant, activations, s.storages) for s in (split.gpu, split.cpu))
+    for group in range(len(cpu.groups)):
+        cpu.allocate_page(group)  # so that a page's two numbers differ
     run = cpu.run
     cpu.run = lambda *arguments: calls.append("cpu") or run(*arguments)
     return SplitBackend(StandIn(gpu, split.exported, calls), cpu, split.stages)

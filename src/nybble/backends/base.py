@@ -26,6 +26,7 @@ class CacheGroup(NamedTuple):
 
     page_bytes: int
     window: int | None = None  # A query sees this many positions, its own included, or all.
+    n_pages: int | None = None  # if the back end has allocated a fixed number
 
 
 class Bidirectional(IntEnum):
@@ -79,6 +80,19 @@ class Chunk:
     images: Sequence[ImageSpan] = ()  # all those of the sequence, in order
     second_text: int = NO_SECOND_TEXT  # For a cross-encoder, a pair's second text starts here.
     adapter: int = NO_ADAPTER  # the number of the sequence's LoRA adapter
+
+
+def image_rows(chunks: Sequence[Chunk]) -> dict[int, NDArray[np.float32]]:
+    """The embeddings that images supply, by the first of the step's rows that each run fills."""
+    found, first_row = {}, 0
+    for chunk in chunks:
+        for image in chunk.images:
+            if positions := image.overlap(chunk.start, len(chunk.tokens)):
+                assert image.rows is not None
+                rows = image.rows[positions.start - image.start : positions.stop - image.start]
+                found[first_row + positions.start - chunk.start] = rows
+        first_row += len(chunk.tokens)
+    return found
 
 
 class ExpertCounts(NamedTuple):

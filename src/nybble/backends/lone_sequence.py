@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import cycle, islice
+
 from nybble.backends.base import NO_STATE, Backend, Chunk
 
 
@@ -11,10 +13,12 @@ class LoneSequence:
     def __init__(self, backend: Backend, n_positions: int) -> None:
         self._backend = backend
         n_pages = -(-n_positions // backend.page_tokens)
-        self._page_tables = [
-            [backend.allocate_page(group) for _ in range(n_pages)]
-            for group in range(len(backend.groups))
+        # A fixed pool has fewer pages for a window, which then takes them in turn.
+        self._pages = [
+            [backend.allocate_page(index) for _ in range(n_pages)[: group.window and group.n_pages]]
+            for index, group in enumerate(backend.groups)
         ]
+        self._page_tables = [list(islice(cycle(pages), n_pages)) for pages in self._pages]
         self._states = [
             backend.allocate_state() if backend.state_bytes else NO_STATE for _ in range(2)
         ]
@@ -28,7 +32,7 @@ class LoneSequence:
         )
 
     def close(self) -> None:
-        for group, table in enumerate(self._page_tables):
+        for group, table in enumerate(self._pages):
             for page in table:
                 self._backend.free_page(group, page)
         for state in self._states if self._backend.state_bytes else ():

@@ -21,6 +21,7 @@ from nybble.loading import (
 from nybble.loading.budget import allot_memory
 from nybble.loading.mtp import with_mtp
 from nybble.loading.streaming import MEASURING_SECONDS, forecast_streaming
+from nybble.loading.vision import image_family, with_room_for_images
 from nybble.machine import available_memory
 from nybble.measure.activations.counting import check_countable, count_firing
 from nybble.measure.activations.split import summarize
@@ -30,6 +31,7 @@ from nybble.models.firing import find_firing
 from nybble.models.plan import Plan
 from nybble.models.pooling.pooler import Pooler
 from nybble.models.summary import summarize_layers
+from nybble.text import Tokenizer
 
 
 def gather_facts(
@@ -91,7 +93,7 @@ def gather_facts(
             "available_isas": available_isas(),
             "threads": threads.count,
             "threads_reason": threads.reason,
-            "gpu": options.gpu and _describe_gpu(checkpoint, config, options),
+            "gpu": options.gpu and _describe_gpu(checkpoint, config, options, tokenizer),
         }
 
 
@@ -103,7 +105,7 @@ def _forecast(name: str, config: ResolvedConfig, options: LoadOptions) -> dict[s
 
 
 def _describe_gpu(
-    checkpoint: Checkpoint, config: ResolvedConfig, options: LoadOptions
+    checkpoint: Checkpoint, config: ResolvedConfig, options: LoadOptions, tokenizer: Tokenizer
 ) -> dict[str, Any]:
     from nybble.backends.gpu.adapters import choose_adapter
     from nybble.loading.gpu import GpuPlanner
@@ -113,7 +115,8 @@ def _describe_gpu(
         adapter = choose_adapter()
     except NybbleError as error:
         problem = str(error)
-    fit = GpuPlanner(checkpoint, [config], options, adapter).fit()
+    family = image_family(checkpoint, tokenizer, config.spec.width, options)
+    fit = GpuPlanner(checkpoint, [with_room_for_images(config, family)], options, adapter).fit()
     return {
         "adapter": adapter and str(adapter),
         "problem": problem,

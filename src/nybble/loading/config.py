@@ -15,7 +15,7 @@ from nybble.backends.cpu.layouts import FLOAT_LAYOUTS, Storages, choose_storage,
 from nybble.backends.cpu.steps import step_tokens, working_bytes
 from nybble.checkpoints import Checkpoint
 from nybble.engine.cache import Footprint
-from nybble.errors import OptionError, UnsupportedError
+from nybble.errors import OptionError
 from nybble.loading.options import MAX_CONTEXT, LoadOptions
 from nybble.machine import ThreadChoice, format_bytes, place_threads, total_memory
 from nybble.models import build_plan, describe
@@ -98,10 +98,6 @@ def model_room() -> float:
 
 def resolve_config(checkpoint: Checkpoint, options: LoadOptions) -> ResolvedConfig:
     spec = describe(checkpoint)
-    if spec.is_encoder and options.gpu:
-        raise UnsupportedError(
-            f"{checkpoint.name} is an encoder, which the GPU back end cannot run. Use the CPU."
-        )
     if spec.pooler:
         options = replace(options, sparsity=None)  # Only the tokens of a reply skip weights.
     if options.sparsity:

@@ -95,7 +95,7 @@ def start_on_gpu(
         if len(backends) > 1 or not placement.is_whole:
             warn_of_slow_kernels(choose_isa())
         # The GPU's pages are allocated already, so the prefix cache may have all of them.
-        sizes = [Footprint(each).bytes_for(fit.n_pages * each.page_tokens) for each in backends]
+        sizes = [Footprint(each).pool_bytes(fit.n_pages * each.page_tokens) for each in backends]
         limits = [CacheLimits(n_bytes, n_bytes) for n_bytes in sizes]
         if backend.state_bytes:
             limits[0] = limits[0]._replace(max_states=placement.n_states)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
@@ -9,8 +10,11 @@ from math import prod
 from nybble._core import PAGE_TOKENS
 from nybble.backends.base import Backend
 from nybble.backends.cpu import Workers
+from nybble.backends.cpu.cache import cache_groups
+from nybble.backends.cpu.steps import step_tokens
 from nybble.backends.gpu.adapters import Adapter
 from nybble.backends.gpu.memory import BASELINE, OutOfGpuMemory
+from nybble.backends.gpu.pages import count_pages
 from nybble.backends.gpu.states import USUAL_STATES
 from nybble.backends.split import Placement, place, start_backend
 from nybble.checkpoints import Checkpoint
@@ -96,7 +100,8 @@ class GpuPlanner:
     def _fit_within(self, room: int | None) -> Fit:
         """Weights come first: the context grows past the cap only into room that they leave."""
         trained = self._config.context
-        if self._options.context is not None or self._options.cache_budget is not None:
+        is_given = self._options.context is not None or self._options.cache_budget is not None
+        if is_given or self._config.spec.is_encoder:
             return self._place(trained, room)
         fit = self._place(min(trained, CAPPED_CONTEXT), room)
         if room is None or not (fit.placement.is_whole or self._share.n_layers):
@@ -144,8 +149,17 @@ class GpuPlanner:
             most = min(_MOST_STATES, self._capabilities.binding_bytes // 2 // largest)
             n_spare = max(0, min(room // state_bytes, most - 2))
         if budget is not None and self._page_bytes:
-            n_pages = (budget - self._pair_bytes - n_spare * state_bytes) // self._page_bytes
+            room = budget - self._pair_bytes - n_spare * state_bytes
+            n_pages = bisect_right(range(1, room + 1), room, key=self._pool_bytes)
         return n_pages, 2 + n_spare
+
+    def _pool_bytes(self, n_pages: int) -> int:
+        """Over both devices and any draft model. Layers with a window take fewer pages."""
+        return sum(
+            page_bytes * count_pages(window, n_pages, step_tokens(config.plan))
+            for config in self._configs
+            for page_bytes, window, _ in cache_groups(config.plan, self._options.kv)
+        )
 
     def _start(self, fit: Fit, workers: Workers) -> Backend:
         assert self._adapter is not None
@@ -185,7 +199,7 @@ class GpuPlanner:
         """Warn if the placement exceeds the machine's free RAM, which some adapters share."""
         assert self._adapter is not None
         placement, drafts = fit.placement, self._configs[1:]
-        pool = fit.n_pages * self._page_bytes + placement.n_states * self._config.costs.state_bytes
+        pool = self._pool_bytes(fit.n_pages) + placement.n_states * self._config.costs.state_bytes
         needed = placement.cpu_weight_bytes + sum(draft.weight_bytes for draft in drafts)
         needed += max(pool - placement.footprint.kv, 0)
         if self._adapter.kind in _USE_RAM:

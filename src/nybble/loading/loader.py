@@ -7,9 +7,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from time import perf_counter
-from typing import cast
 
-from nybble.backends.cpu import CpuBackend, Workers, choose_isa, start_workers
+from nybble.backends.cpu import Workers, choose_isa, start_workers
 from nybble.backends.cpu.isa import warn_of_slow_kernels
 from nybble.checkpoints import open_checkpoint
 from nybble.checkpoints.generation import default_options
@@ -26,7 +25,12 @@ from nybble.loading.model import LoadedModel, LoadReport
 from nybble.loading.mtp import with_mtp
 from nybble.loading.options import OFF, LoadOptions
 from nybble.loading.streaming import announce_streaming
-from nybble.loading.vision import image_family, least_step_tokens, start_vision
+from nybble.loading.vision import (
+    image_family,
+    least_step_tokens,
+    start_vision,
+    with_room_for_images,
+)
 from nybble.machine import ThreadChoice, default_threads, usable_cpus
 from nybble.machine.threads import find_pinning_variable
 from nybble.models import describe_config
@@ -103,12 +107,10 @@ def load(
             )
         allotment = streaming = None
         with ExitStack() as on_failure:
+            account = None
             if options.gpu:
-                engine, context, gpu = start_on_gpu(
-                    checkpoint, configs, options, adapter, _workers(config, shared)
-                )
+                configs[0] = with_room_for_images(config, family)
             else:
-                account = None
                 if shared is not None:
                     account = Account(shared.budget)
                     on_failure.callback(account.close)
@@ -122,25 +124,23 @@ def load(
                 if allotment is not None and allotment.is_streaming:
                     streaming = announce_streaming(checkpoint.name, config, allotment)
                 warn_of_slow_kernels(isa)
-                workers = _workers(config, shared)
-                if config.spec.is_encoder and config.quant != "none":
-                    from nybble.loading.encoders import calibrated
+            workers = _workers(config, shared)
+            if config.spec.is_encoder and config.quant != "none":
+                from nybble.loading.encoders import calibrated
 
-                    configs = [calibrated(config, tokenizer, options.activations, workers)]
+                configs = [calibrated(config, tokenizer, options.activations, workers)]
+            if options.gpu:
+                engine, context, gpu = start_on_gpu(checkpoint, configs, options, adapter, workers)
+            else:
                 engine = start_on_cpu(
                     configs, options, workers, account, store, step, allotment, streaming
                 )
                 context, gpu = config.context, None
-                if not isinstance(family, str):
-                    vision = start_vision(
-                        family,
-                        tokenizer,
-                        config,
-                        options,
-                        workers,
-                        account,
-                        cast(CpuBackend, engine.backend).give_way,
-                    )
+            if not isinstance(family, str):
+                give_way = getattr(engine.backend, "give_way", lambda n_bytes: None)
+                vision = start_vision(
+                    family, tokenizer, config, options, workers, account, give_way
+                )
             on_failure.pop_all()
     settings = LoadReport(
         quant=config.quant,

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
+from nybble.backends.base import USUAL_STEP_TOKENS
 from nybble.backends.cpu import CpuBackend, Workers
 from nybble.backends.cpu.layouts import choose_storage, packed_bytes
 from nybble.backends.cpu.steps import step_tokens, working_bytes
@@ -12,7 +14,7 @@ from nybble.checkpoints import Checkpoint
 from nybble.engine.batching import MAX_OUTPUTS
 from nybble.engine.cache import Account
 from nybble.engine.cache.budget import WEIGHTS
-from nybble.errors import NybbleError, ResourceError, UnsupportedError
+from nybble.errors import NybbleError, ResourceError
 from nybble.loading.config import ResolvedConfig
 from nybble.loading.options import LoadOptions
 from nybble.machine import format_bytes
@@ -29,8 +31,6 @@ def image_family(
     """How the model reads images, or why it cannot. Text needs neither, so that is no error."""
     try:
         family = find_family(checkpoint, tokenizer, width, options.mmproj, options.image_tokens)
-        if options.gpu:
-            raise UnsupportedError("The GPU back end takes no images. Load the model on the CPU.")
     except NybbleError as error:
         if options.mmproj is not None:
             raise
@@ -43,6 +43,13 @@ def least_step_tokens(family: ImageFamily | str) -> int:
     if isinstance(family, str) or not family.bidirectional:
         return 0
     return family.most_tokens + MAX_OUTPUTS
+
+
+def with_room_for_images(config: ResolvedConfig, family: ImageFamily | str) -> ResolvedConfig:
+    """A GPU's buffers are sized by the Plan, and cannot grow for a longer step."""
+    if (n_tokens := least_step_tokens(family)) <= USUAL_STEP_TOKENS:
+        return config
+    return replace(config, plan=replace(config.plan, max_rows=n_tokens))
 
 
 def start_vision(

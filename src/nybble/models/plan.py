@@ -9,8 +9,10 @@ from functools import cached_property
 from nybble.checkpoints.tensor import Tensor
 from nybble.models.operations import (
     Buffer,
+    Embed,
     EmbedNgrams,
     EmbedStored,
+    EncoderAttend,
     Linear,
     Operation,
     SelectOutputRows,
@@ -30,13 +32,23 @@ class Plan:
     hidden: Buffer | None = None  # the final hidden states, which the last operation reads
     # For a part of a model: the whole's `guess_energies`, so that it is quantized the same way.
     energies: Mapping[Tensor, Vector] | None = field(default=None, compare=False)
-    # Only an encoder's Plan has this: the most rows in a step. It has no slots and no head.
+    # The most rows in a step, where a whole text or image must fit in one.
     max_rows: int | None = None
 
     @cached_property
     def linears(self) -> tuple[Linear, ...]:
         """In a whole model's Plan, the last of these is the head."""
         return tuple(op for op in self.operations if isinstance(op, Linear))
+
+    @cached_property
+    def is_encoder(self) -> bool:
+        """An encoder has no slots and no head."""
+        return any(isinstance(op, EncoderAttend) for op in self.operations)
+
+    @property
+    def embedded(self) -> Buffer | None:
+        """What the first operation writes if it embeds the tokens. Images' rows replace these."""
+        return next((op.out for op in self.operations[:1] if isinstance(op, Embed)), None)
 
     @property
     def is_sparse(self) -> bool:

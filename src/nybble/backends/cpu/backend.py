@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble import _core
-from nybble.backends.base import CacheGroup, Chunk, Output
+from nybble.backends.base import CacheGroup, Chunk, Output, image_rows
 from nybble.backends.cpu.cache import attends_in_integers, cache_groups, state_bytes
 from nybble.backends.cpu.energies import guess_energies
 from nybble.backends.cpu.experts import ExpertBounds, ExpertStore, routed_experts
@@ -31,19 +31,6 @@ _NO_STORE = nullcontext()
 _NO_WORKING_MEMORY = (
     "The system refused working memory. Lower cache_budget or close other programs."
 )
-
-
-def _image_rows(chunks: Sequence[Chunk]) -> dict[int, NDArray[np.float32]]:
-    """The embeddings that images supply, by the first of the step's rows that each run fills."""
-    found, first_row = {}, 0
-    for chunk in chunks:
-        for image in chunk.images:
-            if positions := image.overlap(chunk.start, len(chunk.tokens)):
-                assert image.rows is not None
-                rows = image.rows[positions.start - image.start : positions.stop - image.start]
-                found[first_row + positions.start - chunk.start] = rows
-        first_row += len(chunk.tokens)
-    return found
 
 
 class CpuBackend:
@@ -79,14 +66,15 @@ class CpuBackend:
         self.hidden_size = plan.hidden.width if plan.hidden else 0
         self.is_sparse = plan.is_sparse
         self.max_step_tokens = step_tokens(plan, bool(expert_bounds and expert_bounds.is_short))
-        self._n_before_head = len(plan.operations) - (plan.max_rows is None)
+        self._n_before_head = len(plan.operations) - (not plan.is_encoder)
         self.groups: Sequence[CacheGroup] = cache_groups(plan, kv)
         self.state_bytes = state_bytes(plan)
         storages = storages or choose_storage(plan, quant, activations)
         self.weight_bytes = packed_bytes(storages)
         self._labels = [operation.label for operation in plan.operations]
         self._attends = [i for i, op in enumerate(plan.operations) if op.label == Attend.label]
-        self._embedded = [each for op in plan.operations[:1] for each in op.buffers_written()]
+        self._embedded = plan.embedded
+        self._images: dict[int, NDArray[np.float32]] = {}
         self._cpus = cpus
         self._file_checks = watch_files(plan.tables_on_disk)
         workers = workers or start_workers(threads, cpus)
@@ -204,25 +192,10 @@ class CpuBackend:
     ) -> bool:
         if output == "hidden":
             return self._step_without_head(chunks, out, should_stop)
-        if images := _image_rows(chunks):
-            return self._step_with_images(chunks, out, should_stop, images)
+        if image_rows(chunks):
+            self.begin(chunks, out)
+            return self.run(0, len(self._labels), should_stop)
         return self._compute(self._open().step, chunks, out, should_stop)
-
-    def _step_with_images(
-        self,
-        chunks: Sequence[Chunk],
-        out: NDArray[np.float32],
-        should_stop: Callable[[], bool],
-        images: dict[int, NDArray[np.float32]],
-    ) -> bool:
-        """A Plan's first operation embeds the tokens, and the images' rows replace its results."""
-        self.begin(chunks, out)
-        if not self.run(0, 1, should_stop):
-            return False
-        embedded = self.rows(self._embedded[0])
-        for first, rows in images.items():
-            embedded[first : first + len(rows)] = rows
-        return self.run(1, len(self._labels), should_stop)
 
     def _step_without_head(
         self, chunks: Sequence[Chunk], out: NDArray[np.float32], should_stop: Callable[[], bool]
@@ -238,6 +211,7 @@ class CpuBackend:
     def begin(self, chunks: Sequence[Chunk], logits: NDArray[np.float32] | None) -> None:
         """Start a step that `run` then takes in pieces. Only the head needs `logits`."""
         self._logits = logits  # The array must stay alive, because the core writes to it later.
+        self._images = image_rows(chunks)
         try:
             self._open().begin(chunks, logits)
         except MemoryError:
@@ -245,6 +219,12 @@ class CpuBackend:
 
     def run(self, start: int, stop: int, should_stop: Callable[[], bool]) -> bool:
         """Run a range of the Plan's operations."""
+        if self._images and self._embedded and start == 0 < stop:
+            if not self._compute(self._open().run, 0, 1, should_stop):
+                return False
+            embedded, start = self.rows(self._embedded), 1
+            for first, rows in self._images.items():
+                embedded[first : first + len(rows)] = rows
         return self._compute(self._open().run, start, stop, should_stop)
 
     def _compute(self, method: Callable[..., bool], *arguments: object) -> bool:

@@ -19,15 +19,13 @@ def step_tokens(plan: Plan, is_streaming: bool = False) -> int:
 
     Streamed experts are read again in every step, so their steps are as long as can be.
     """
-    if plan.max_rows is not None:
-        return plan.max_rows
     if is_streaming:
         return _core.MAX_STEP_TOKENS
     n_wanted = max(
         (_TOKENS_PER_EXPERT * len(op.experts) // op.n_chosen for op in _mixtures(plan)), default=0
     )
     n_steps = max(1, -(-n_wanted // USUAL_STEP_TOKENS))
-    return min(n_steps * USUAL_STEP_TOKENS, _MOST_RESIDENT_TOKENS)
+    return max(min(n_steps * USUAL_STEP_TOKENS, _MOST_RESIDENT_TOKENS), plan.max_rows or 0)
 
 
 def working_bytes(plan: Plan, n_tokens: int) -> int:

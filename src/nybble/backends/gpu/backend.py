@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,18 +12,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble import _core
-from nybble.backends.base import CacheGroup, Chunk, Output
+from nybble.backends.base import CacheGroup, Chunk, Output, image_rows
 from nybble.backends.cpu.energies import guess_energies
 from nybble.backends.cpu.layouts import Storages
 from nybble.backends.gpu.adapters import Adapter, is_forked
 from nybble.backends.gpu.compiling import MAX_LOGIT_ROWS, Program, compile_plan
 from nybble.backends.gpu.device import Copy, Device, never
 from nybble.backends.gpu.memory import Dispatch, row_stride
+from nybble.backends.gpu.pages import FreePages
 from nybble.backends.gpu.states import USUAL_STATES, rewind
-from nybble.backends.gpu.steps import cut_by_outputs
+from nybble.backends.gpu.steps import cut_by_outputs, pages_read
 from nybble.backends.gpu.timing import ShaderTime
 from nybble.backends.gpu.uploading import upload
-from nybble.errors import ClosedError, ResourceError, UnsupportedError
+from nybble.errors import ClosedError, UnsupportedError
 from nybble.machine import format_bytes
 from nybble.models.operations import Buffer
 from nybble.models.plan import Plan
@@ -81,13 +81,12 @@ class Pending:
 class GpuBackend:
     """Implements Backend. The Plan may be any subset of a model's operations, in order.
 
-    Its pages are allocated at the start, so all slots form one cache group without a window.
+    Its pages are allocated at the start: `n_pages` for a group without a window, else fewer.
     `exported` are the buffers that `submit` may be asked for.
     """
 
     page_tokens = _core.PAGE_TOKENS
     segment_tokens = _core.SEGMENT_TOKENS
-    max_logit_rows = MAX_LOGIT_ROWS
     is_sparse = False
 
     def __init__(
@@ -116,15 +115,17 @@ class GpuBackend:
         _check_bindings(program, adapter)
         self.adapter, self.n_pages, self.n_vocab = adapter, n_pages, plan.logits.width
         self._hidden, self.hidden_size = plan.hidden, plan.hidden.width if plan.hidden else 0
-        page_bytes = sum(bank.page_bytes for bank in program.banks if 0 in bank.pages)
-        self.groups: Sequence[CacheGroup] = [CacheGroup(page_bytes)] if page_bytes else []
+        self.groups: Sequence[CacheGroup] = program.pool.groups
         self.max_step_tokens = program.memory.max_rows
+        self.max_logit_rows = self.max_step_tokens if plan.is_encoder else MAX_LOGIT_ROWS
+        self.is_encoder, self._embedded = plan.is_encoder, plan.embedded
+        self._images: dict[int, Rows] = {}  # the step's, until they are written
         self.state_bytes = program.states.state_bytes
         self._last_chunks: Sequence[Chunk] = ()
         self.n_dispatches = 0  # in all steps so far
         self._program, self._exported = program, {*exported, plan.hidden}
         self._selects_rows = plan.row_selection is not None
-        self._free_pages = list(range(n_pages))
+        self._free_pages = FreePages(self.groups)
         self._n_rows = self._n_wanted = 0
         self._logits: Rows = np.empty((0, self.n_vocab), np.float32)
         self._recordings: dict[_Piece, list[Recording]] = {}
@@ -147,27 +148,14 @@ class GpuBackend:
 
     def allocate_page(self, group: int) -> int:
         self._open()
-        if not self._free_pages:
-            raise ResourceError(
-                f"The GPU's KV cache is full ({self.n_pages * self.page_tokens} tokens). "
-                "Raise cache_budget, or run fewer sequences at once."
-            )
-        return heapq.heappop(self._free_pages)
+        return self._free_pages.take(group)
 
     def free_page(self, group: int, page: int) -> None:
         self._open()
-        heapq.heappush(self._free_pages, page)
+        self._free_pages.give_back(group, page)
 
     def copy_page(self, group: int, source: int, target: int) -> None:
-        device, program = self._open(), self._program
-        sources = [bank for bank in program.banks if source in bank.pages]
-        targets = [bank for bank in program.banks if target in bank.pages]
-        copies: list[Copy] = []
-        for old, new in zip(sources, targets, strict=True):
-            # A buffer cannot be copied to itself.
-            size, relay = old.page_bytes, program.relay
-            copies.append((old.gpu_buffer, old.pages.index(source) * size, relay, 0, size))
-            copies.append((relay, 0, new.gpu_buffer, new.pages.index(target) * size, size))
+        device, copies = self._open(), list(self._program.pool.copies(group, source, target))
         device.submit(device.encode((), copies))
 
     def allocate_state(self) -> int:
@@ -195,7 +183,7 @@ class GpuBackend:
             return False
         self._last_chunks = chunks
         hidden = [self._hidden] if output == "hidden" and self._hidden else []
-        stop = len(self._program.dispatches) - len(hidden)  # The head is the last operation.
+        stop = len(self._program.dispatches) - (bool(hidden) and not self.is_encoder)  # the head
         for part in cut_by_outputs(chunks, self.max_logit_rows):
             self.begin(part, out)
             results = self.submit(0, stop, {}, hidden).wait(should_stop)
@@ -211,7 +199,7 @@ class GpuBackend:
         started, device = perf_counter(), self._open()
         counts = sum(len(each.tokens) for each in chunks), sum(each.n_outputs for each in chunks)
         self._check_step(chunks, logits, *counts)
-        self._unread = None
+        self._unread, self._images = None, image_rows(chunks)
         if counts != (self._n_rows, self._n_wanted):
             self._ahead.clear()
             self._spent.clear()
@@ -227,6 +215,9 @@ class GpuBackend:
         """Fill `inputs` and start a range of operations. `outputs` keep the rows left after it."""
         device, program = self._open(), self._program
         assert self._exported.issuperset(outputs)
+        if self._images and self._embedded and start == 0 < stop:
+            self._embed_with_images(self._embedded)
+            start = 1
         if self._unread and self._unread.piece.outputs:
             self._unread.wait()
         started = perf_counter()
@@ -237,9 +228,7 @@ class GpuBackend:
             returned[program.memory.logits] = self._n_wanted
         piece = _Piece(start, stop, self._n_rows, self._n_wanted, tuple(returned.items()))
         for buffer, rows in inputs.items():
-            if padding := row_stride(buffer.width) - buffer.width:
-                rows = np.pad(rows, ((0, 0), (0, padding)))
-            device.write(program.memory.buffer(buffer), rows.astype(np.float32, copy=False))
+            self._write_rows(buffer, rows)
         if self._times is None:
             recordings = self._spent[piece] = self._record(piece)
             for commands in self._ahead.pop(piece, None) or map(device.replay, recordings):
@@ -269,6 +258,19 @@ class GpuBackend:
         if device and not is_forked():
             self._ahead.clear()
             device.close()
+
+    def _embed_with_images(self, embedded: Buffer) -> None:
+        images, self._images = self._images, {}
+        self.submit(0, 1, {}, ())
+        for first, rows in images.items():
+            self._write_rows(embedded, rows, first)
+
+    def _write_rows(self, buffer: Buffer, rows: Rows, first: int = 0) -> None:
+        stride = row_stride(buffer.width)
+        if stride > buffer.width:
+            rows = np.pad(rows, ((0, 0), (0, stride - buffer.width)))
+        target = self._program.memory.buffer(buffer)
+        self._open().write(target, rows.astype(np.float32, copy=False), 4 * first * stride)
 
     def _wait(self, pending: Pending, should_stop: Callable[[], bool]) -> None:
         device, piece, started = self._open(), pending.piece, perf_counter()
@@ -356,11 +358,16 @@ class GpuBackend:
                 raise ValueError("A chunk is empty, or its position or outputs are out of range.")
             if min(tokens) < 0 or max(tokens) >= self.n_vocab:
                 raise ValueError("A token is not in the vocabulary.")
-            if self.groups and (
-                len(pages := chunk.page_tables[0]) * self.page_tokens < chunk.start + len(tokens)
-                or not 0 <= min(pages) <= max(pages) < self.n_pages
-            ):
-                raise ValueError("A page table is too short, or names a page that does not exist.")
+            end = chunk.start + len(tokens)
+            if any(each.bidirectional and each.start < end < each.end for each in chunk.images):
+                raise ValueError("A chunk ends inside an image.")
+            for index, (_, window, n_pages) in enumerate(self.groups):
+                read = pages_read(chunk, window)
+                pages = chunk.page_tables[index][read.start : read.stop]
+                if len(pages) < len(read) or not 0 <= min(pages) <= max(pages) < (n_pages or 0):
+                    raise ValueError(
+                        "A page table is too short, or names a page that does not exist."
+                    )
 
     def _open(self) -> Device:
         if self._device is None:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from nybble.backends.base import USUAL_STEP_TOKENS
 from nybble.backends.cpu.layouts import Storages
-from nybble.backends.gpu import products, recurrent, rowwise
-from nybble.backends.gpu.attention import Bank, Cache
+from nybble.backends.gpu import attention, encoder, products, recurrent, rowwise, sparse_attention
 from nybble.backends.gpu.memory import (
     BufferView,
     Capabilities,
@@ -17,6 +16,8 @@ from nybble.backends.gpu.memory import (
     MemoryPlan,
     row_stride,
 )
+from nybble.backends.gpu.pages import Pool
+from nybble.backends.gpu.products.heads import head_linear
 from nybble.backends.gpu.scaling import compile_scaling
 from nybble.backends.gpu.states import USUAL_STATES, StatePool
 from nybble.backends.gpu.steps import StepLayout
@@ -50,8 +51,7 @@ class Program:
     read_bytes: list[int]  # the weights and KV that each operation may read
     first_wanted: int  # from this operation on, only the wanted rows are live
     logits_writer: int | None
-    banks: list[Bank]
-    relay: GpuBuffer  # a page passes through it when copied
+    pool: Pool
     states: StatePool
     readback: GpuBuffer
     gpu_buffers: list[GpuBuffer]  # all that are allocated
@@ -101,9 +101,8 @@ def compile_plan(
     n_states: int = USUAL_STATES,
 ) -> Program:
     operations = plan.operations
-    cached = [op for op in operations if isinstance(op, ops.StoreKV | ops.Attend)]
     max_rows = plan.max_rows or USUAL_STEP_TOKENS
-    layout = StepLayout((op.rope for op in cached if op.rope), n_pages if cached else 0, max_rows)
+    layout = StepLayout(plan, n_pages, max_rows)
     memory = MemoryPlan(
         capabilities,
         storages,
@@ -113,7 +112,7 @@ def compile_plan(
         MAX_LOGIT_ROWS,
         max_rows,
     )
-    cache = Cache(memory, layout, kv, n_pages)
+    pool = Pool(memory, plan.cache_groups, kv, n_pages)
     states = StatePool(n_states, max_rows)
     logits_writer = _find_logits_writer(plan)
     first_wanted = plan.row_selection
@@ -125,8 +124,10 @@ def compile_plan(
     for index, op in enumerate(operations):
         if index == first_wanted:
             memory.rows = layout.wanted_rows
-        dispatches.append(_compile_operation(memory, cache, states, op))
+        dispatches.append(_compile_operation(memory, layout, pool, states, op))
 
+    if plan.is_encoder and any(plan.hidden in op.writes() for op in operations):
+        exported = [*exported, *filter(None, [plan.hidden])]
     outputs = list(dict.fromkeys(memory.buffer(buffer) for buffer in exported))
     n_returned_bytes = sum(gpu_buffer.n_bytes for gpu_buffer in outputs)
     if logits_writer is not None:  # A step returns either logits or hidden states.
@@ -140,9 +141,18 @@ def compile_plan(
         gpu_buffer.whole if isinstance(gpu_buffer, BufferView) else gpu_buffer
         for gpu_buffer in bound
     )
-    banks = [bank for each in cache.banks.values() for bank in each]
-    relay = GpuBuffer(max((bank.page_bytes for bank in banks), default=16), "scratch")
-    gpu_buffers = list(dict.fromkeys([readback, relay, layout.gpu_buffer, *outputs, *wholes]))
+    gpu_buffers = list(
+        dict.fromkeys(
+            [
+                readback,
+                pool.relay,
+                *(bank.gpu_buffer for bank in pool.banks),
+                layout.gpu_buffer,
+                *outputs,
+                *wholes,
+            ]
+        )
+    )
     largest = max(
         gpu_buffer.n_bytes
         for gpu_buffer in gpu_buffers
@@ -156,8 +166,7 @@ def compile_plan(
         list(map(_count_read_bytes, operations, dispatches)),
         first_wanted,
         logits_writer,
-        banks,
-        relay,
+        pool,
         states,
         readback,
         gpu_buffers,
@@ -166,7 +175,7 @@ def compile_plan(
 
 
 def _count_read_bytes(op: ops.Operation, dispatches: list[Dispatch]) -> int:
-    if isinstance(op, ops.Embed | ops.StoreKV | ops.Convolve):
+    if isinstance(op, ops.Embed | ops.StoreKV | ops.StoreIndex | ops.Convolve):
         return 0
     gpu_buffers = {gpu_buffer for dispatch in dispatches for gpu_buffer in dispatch.bindings}
     return sum(gpu_buffer.n_bytes for gpu_buffer in gpu_buffers if gpu_buffer.kind != "scratch")
@@ -180,10 +189,8 @@ def _find_logits_writer(plan: Plan) -> int | None:
 
 
 def _compile_operation(
-    memory: MemoryPlan, cache: Cache, states: StatePool, op: ops.Operation
+    memory: MemoryPlan, layout: StepLayout, pool: Pool, states: StatePool, op: ops.Operation
 ) -> list[Dispatch]:
-    if isinstance(op, ops.StoreKV | ops.Attend) and op.cpu_only_trait():
-        raise op.unsupported_by(*_REFUSAL)
     match op:
         case ops.Embed():
             return products.embed(memory, op)
@@ -192,9 +199,21 @@ def _compile_operation(
         case ops.Linear():
             return products.linear(memory, op)
         case ops.StoreKV():
-            return cache.store(op)
+            return attention.store(memory, layout, op, pool.heads[op.slot])
         case ops.Attend():
-            return cache.attend(op)
+            return attention.attend(memory, layout, op, pool.heads[op.slot])
+        case ops.StoreIndex():
+            return sparse_attention.store_index(memory, layout, op, pool.indexes[op.slot])
+        case ops.ChooseBlocks():
+            return sparse_attention.choose_blocks(memory, layout, op, pool.indexes[op.slot])
+        case ops.HeadLinear():
+            return head_linear(memory, op)
+        case ops.EncoderAttend():
+            return encoder.attend(memory, layout, op, pool)
+        case ops.WriteAngles():
+            return encoder.write_angles(memory, layout, op)
+        case ops.AddTokenTypes():
+            return encoder.add_token_types(memory, op)
         case ops.Experts():
             return products.experts(memory, op)
         case ops.SelectOutputRows():

@@ -2,32 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble import _core
-from nybble.backends.base import Chunk
+from nybble._core import PAGE_TOKENS
+from nybble.backends.base import Bidirectional, Chunk
 from nybble.backends.gpu.memory import BufferView, GpuBuffer
-from nybble.models.operations import Rope
+from nybble.backends.gpu.rotary import write_angles
+from nybble.models import operations as ops
+from nybble.models.plan import Plan
+from nybble.models.state import BLOCK_TOKENS
 
-_FIELDS = 5  # of a Row in shaders/rows.wgsl
+INDEX_LAG = BLOCK_TOKENS - 1  # A block's last row stores its key, turned for the block's start.
+_FIELDS = 9  # of a Row in shaders/rows.wgsl
+_MOST_CHUNKS = 256  # that a step has page tables for
+_ROTATING = ops.StoreKV | ops.Attend | ops.StoreIndex | ops.ChooseBlocks | ops.WriteAngles
+
+_Row = tuple[int, ...]
 
 
 class StepLayout:
-    """The upload holds all the rows, the wanted rows, each row's angles and the page tables."""
+    """The upload holds all the rows, the wanted rows, each row's angles and the page tables.
 
-    def __init__(self, ropes: Iterable[Rope], n_pages: int, max_rows: int) -> None:
-        self.angle_starts: dict[Rope, int] = {}
+    A sequence's tables begin with a word for each cache group. That word plus a page's number in
+    the sequence, modulo 2**32, is where the page is named, so pages behind a window take no room.
+    """
+
+    def __init__(self, plan: Plan, n_pages: int, max_rows: int) -> None:
+        self.angle_starts: dict[tuple[ops.Rope, int], int] = {}  # by RoPE and lag
         self._row_angles = 0
-        for rope in dict.fromkeys(ropes):
-            self.angle_starts[rope] = self._row_angles
-            self._row_angles += 2 * len(rope.frequencies)
-        self._n_pages = n_pages
+        for op in plan.operations:
+            if isinstance(op, _ROTATING) and op.rope:
+                key = op.rope, INDEX_LAG * isinstance(op, ops.StoreIndex)
+                if key not in self.angle_starts:
+                    self.angle_starts[key] = self._row_angles
+                    self._row_angles += 2 * len(op.rope.frequencies)
+        self._windows = [group.window for group in plan.cache_groups]
+        self._is_encoder = plan.is_encoder
         self._rows_words = (_FIELDS * max_rows // 64 + 1) * 64  # aligned for a binding
-        rows_bytes, words_bytes = 4 * self._rows_words, 4 * max_rows * (self._row_angles + n_pages)
+        n_table_words = _MOST_CHUNKS * sum(
+            1 + min(n_pages, (window + max_rows) // PAGE_TOKENS + 2 if window else n_pages)
+            for window in self._windows
+        )
+        n_table_words = max(n_table_words, max_rows // PAGE_TOKENS + 2)  # for an encoder
+        rows_bytes = 4 * self._rows_words
+        words_bytes = 4 * (max_rows * self._row_angles + n_table_words)
         self.gpu_buffer = GpuBuffer(2 * rows_bytes + words_bytes, "scratch")
         self.all_rows = BufferView(self.gpu_buffer, 0, rows_bytes)
         self.wanted_rows = BufferView(self.gpu_buffer, rows_bytes, rows_bytes)
@@ -36,33 +59,55 @@ class StepLayout:
     def pack(self, chunks: Sequence[Chunk]) -> NDArray[np.uint32]:
         n_rows = sum(len(chunk.tokens) for chunk in chunks)
         n_angles = n_rows * self._row_angles
-        rows: list[tuple[int, ...]] = []
-        wanted: list[tuple[int, ...]] = []
+        rows: list[_Row] = []
+        wanted: list[_Row] = []
         tables: list[int] = []
         for chunk in chunks:
-            table = n_angles + len(tables)
-            for position, token in enumerate(chunk.tokens, chunk.start):
-                rows.append((token, position, len(rows), table, len(rows) * self._row_angles))
+            rows += self._rows_of(chunk, len(rows), n_angles + len(tables))
             wanted += rows[len(rows) - chunk.n_outputs :]
-            if self._n_pages:
-                n_positions = chunk.start + len(chunk.tokens)
-                tables += chunk.page_tables[0][: -(-n_positions // _core.PAGE_TOKENS)]
+            tables += self._tables_of(chunk, n_angles + len(tables))
+        if self._is_encoder:  # All its rows share one table.
+            tables = [n_angles + 1, *range(-(-n_rows // PAGE_TOKENS))]
 
         packed = np.zeros(2 * self._rows_words + n_angles + len(tables), np.uint32)
         for start, listed in (0, rows), (self._rows_words, wanted):
-            packed[start] = len(listed)
-            packed[start + 1 :][: _FIELDS * len(listed)] = np.array(listed, np.uint32).ravel()
+            packed[start : start + 1 + _FIELDS * len(listed)] = [len(listed), *chain(*listed)]
         words = packed[2 * self._rows_words :]
         words[n_angles:] = tables
         angles = words[:n_angles].view(np.float32).reshape(n_rows, self._row_angles)
-        positions = np.array([row[1] for row in rows], np.float32)
-        for rope, start in self.angle_starts.items():
-            # As on the CPU, the angle is a float32 product. The host takes its cosine and sine,
-            # because a GPU's are inexact beyond pi.
-            turns = np.outer(positions, rope.frequencies).astype(np.float64)
-            both = np.concatenate([np.cos(turns), np.sin(turns)], axis=1, dtype=np.float32)
-            angles[:, start : start + both.shape[1]] = both * np.float32(rope.magnitude)
+        for (rope, lag), start in self.angle_starts.items():
+            write_angles(chunks, rope, lag, angles[:, start : start + 2 * len(rope.frequencies)])
         return packed
+
+    def _rows_of(self, chunk: Chunk, first_row: int, tables: int) -> Iterator[_Row]:
+        positions = range(chunk.start, chunk.start + len(chunk.tokens))
+        places = range(first_row, first_row + len(positions)) if self._is_encoder else positions
+        ends = [places.stop if self._is_encoder else place + 1 for place in places]
+        windowed_ends = ends.copy()
+        for image in chunk.images:
+            for position in image.overlap(chunk.start, len(positions)):
+                if image.bidirectional >= Bidirectional.WINDOWED:
+                    windowed_ends[position - chunk.start] = image.end
+                if image.bidirectional >= Bidirectional.EVERYWHERE:
+                    ends[position - chunk.start] = image.end
+        for i, (token, position) in enumerate(zip(chunk.tokens, positions, strict=True)):
+            row, is_second = first_row + i, position >= chunk.second_text
+            sight = places[i], ends[i], windowed_ends[i]
+            yield token, position, row, tables, row * self._row_angles, *sight, is_second
+
+    def _tables_of(self, chunk: Chunk, start: int) -> list[int]:
+        words = [0] * len(self._windows)
+        for group, window in enumerate(self._windows):
+            read = pages_read(chunk, window)
+            words[group] = (start + len(words) - read.start) % 2**32
+            words += chunk.page_tables[group][read.start : read.stop]
+        return words
+
+
+def pages_read(chunk: Chunk, window: int | None) -> range:
+    """The part of a page table that a chunk's tokens see."""
+    first = max(0, chunk.start + 1 - window) // PAGE_TOKENS if window else 0
+    return range(first, -(-(chunk.start + len(chunk.tokens)) // PAGE_TOKENS))
 
 
 def cut_by_outputs(chunks: Sequence[Chunk], most_outputs: int) -> Iterator[list[Chunk]]:

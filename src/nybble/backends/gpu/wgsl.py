@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from functools import cache
 from importlib.resources import files
+from itertools import product
 
 import numpy as np
 
@@ -19,8 +21,21 @@ def shader(*parts: str, **constants: int | bool) -> Shader:
         for name, value in constants.items()
     ]
     folder = files("nybble.backends.gpu") / "shaders"
-    lines += [(folder / f"{part}.wgsl").read_text(encoding="utf-8") for part in parts]
+    for part in parts:
+        for line in (folder / f"{part}.wgsl").read_text(encoding="utf-8").splitlines():
+            lines += _unroll(line, constants) if "$" in line else [line]
     return Shader(parts[-1], "\n".join(lines))
+
+
+def _unroll(line: str, constants: dict[str, int]) -> list[str]:
+    """A line with $NAME stands once for each number below that constant.
+
+    Variables that are numbered in this way stay in registers, which an array might not.
+    """
+    names = list(dict.fromkeys(re.findall(r"\$([A-Z]+)", line)))
+    template = re.sub(r"\$([A-Z]+)", r"%(\1)d", line.replace("%", "%%"))
+    counts = product(*(range(constants[name]) for name in names))
+    return [template % dict(zip(names, numbers, strict=True)) for numbers in counts]
 
 
 def reduction(memory: MemoryPlan) -> str:

@@ -12,6 +12,7 @@ from nybble.backends.gpu.adapters import Adapter
 from nybble.backends.gpu.backend import GpuBackend
 from nybble.backends.gpu.states import rewind
 from nybble.backends.gpu.steps import cut_by_outputs
+from nybble.backends.split.pages import SplitPages
 from nybble.backends.split.placement import Placement
 from nybble.backends.split.stages import Rows, Segment, Side, Stage
 from nybble.models.operations import Buffer
@@ -61,21 +62,20 @@ def start_backend(
 
 
 class SplitBackend:
-    """Implements Backend. A page is the GPU's of that number, and one in each CPU group."""
+    """Implements Backend."""
 
     is_sparse = False
 
     def __init__(self, gpu: GpuBackend, cpu: CpuBackend, stages: Sequence[Stage]) -> None:
         self._gpu, self._cpu, self._stages = gpu, cpu, stages
-        self._cpu_pages: list[dict[int, int]] = [{} for _ in cpu.groups]
+        self._pages = SplitPages(gpu, cpu)
         self._cpu_states: dict[int, int] = {}  # by the GPU's
         self._spare_state = NO_STATE
         self.state_bytes = gpu.state_bytes + cpu.state_bytes
         self._last_chunks: Sequence[Chunk] = ()
         self.n_vocab, self.hidden_size = cpu.n_vocab, cpu.hidden_size
         self.page_tokens, self.segment_tokens = cpu.page_tokens, cpu.segment_tokens
-        page_bytes = sum(group.page_bytes for group in (*gpu.groups, *cpu.groups))
-        self.groups: Sequence[CacheGroup] = [CacheGroup(page_bytes)] if page_bytes else []
+        self.groups: Sequence[CacheGroup] = self._pages.groups
         self.max_step_tokens = min(gpu.max_step_tokens, cpu.max_step_tokens)
 
     @property
@@ -84,25 +84,13 @@ class SplitBackend:
         return self._gpu.allocated_bytes
 
     def allocate_page(self, group: int) -> int:
-        page = self._gpu.allocate_page(0)
-        try:
-            for cpu_group, pages in enumerate(self._cpu_pages):
-                pages[page] = self._cpu.allocate_page(cpu_group)
-        except BaseException:
-            self.free_page(group, page)
-            raise
-        return page
+        return self._pages.allocate(group)
 
     def free_page(self, group: int, page: int) -> None:
-        self._gpu.free_page(0, page)
-        for cpu_group, pages in enumerate(self._cpu_pages):
-            if page in pages:
-                self._cpu.free_page(cpu_group, pages.pop(page))
+        self._pages.free(group, page)
 
     def copy_page(self, group: int, source: int, target: int) -> None:
-        self._gpu.copy_page(0, source, target)
-        for cpu_group, pages in enumerate(self._cpu_pages):
-            self._cpu.copy_page(cpu_group, pages[source], pages[target])
+        self._pages.copy(group, source, target)
 
     def allocate_state(self) -> int:
         state = self._gpu.allocate_state()
@@ -133,10 +121,14 @@ class SplitBackend:
     ) -> bool:
         self._last_chunks = chunks
         hidden = self._cpu.hidden if output == "hidden" else None
-        stages = _without_head(self._stages, hidden) if hidden else self._stages
+        stages = (
+            _without_head(self._stages, hidden, not self._gpu.is_encoder)
+            if hidden
+            else self._stages
+        )
         for some in cut_by_outputs(chunks, self._gpu.max_logit_rows):
             n_outputs = sum(chunk.n_outputs for chunk in some)
-            self._gpu.begin(some, out[:n_outputs])
+            self._gpu.begin(list(map(self._pages.on_gpu, some)), out[:n_outputs])
             self._cpu.begin(list(map(self._on_cpu, some)), None if hidden else out[:n_outputs])
             held: dict[Buffer, Rows] = {}
             if not self._run_stages(stages, n_outputs, held, should_stop):
@@ -147,7 +139,7 @@ class SplitBackend:
         return True
 
     def _on_cpu(self, chunk: Chunk) -> Chunk:
-        tables = [[pages[page] for page in chunk.page_tables[0]] for pages in self._cpu_pages]
+        tables = self._pages.cpu_tables(chunk)
         states = self._cpu_states
         state = states.get(chunk.state, NO_STATE)
         if states and chunk.state == chunk.next_state:
@@ -228,11 +220,11 @@ class SplitBackend:
         self._gpu.close()
 
 
-def _without_head(stages: Sequence[Stage], hidden: Buffer) -> list[Stage]:
-    """Stages that end before the last operation, and hand its input to the host."""
+def _without_head(stages: Sequence[Stage], hidden: Buffer, has_head: bool) -> list[Stage]:
+    """Stages that end before any head, and hand the hidden states to the host."""
 
     def shorten(segment: Segment | None) -> Segment | None:
-        return segment and replace(segment, stop=segment.stop - 1, outputs=[hidden])
+        return segment and replace(segment, stop=segment.stop - has_head, outputs=[hidden])
 
     last = stages[-1]
     return [*stages[:-1], replace(last, gpu=shorten(last.gpu), cpu=shorten(last.cpu))]

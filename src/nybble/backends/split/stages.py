@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -120,7 +120,9 @@ def connect(
         stages.append(Stage(on_gpu, on_cpu, work.join, drops_rows))
 
     def side(device: _Device) -> Side:
-        plan = Plan(tuple(device.operations), whole.logits, hidden=whole.hidden, energies=energies)
+        plan = replace(
+            whole, operations=tuple(device.operations), layer_starts=(), energies=energies
+        )
         tensors = (each for operation in plan.operations for each in operation.matrices())
         return Side(plan, {tensor: storages[tensor] for tensor in tensors})
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 
 from nybble.backends.base import NO_PAGE
@@ -47,10 +48,14 @@ class BlockPool:
     def __init__(self, max_bytes: int, account: Account | None) -> None:
         self.max_bytes = max_bytes
         self.n_bytes = 0
-        self.used_bytes = 0  # the part of `n_bytes` that sequences need
+        self.n_used: Counter[PagedGroup | RecurrentStates] = Counter()  # those that sequences need
         self._account = account
         self._holder = object()
         self._blocks: set[CacheBlock] = set()
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(kind.block_bytes * n for kind, n in self.n_used.items())
 
     def allocate(self, kind: PagedGroup | RecurrentStates) -> CacheBlock | None:
         """A block with one user, or None if there is no room for it."""
@@ -67,20 +72,20 @@ class BlockPool:
             return None
         self._blocks.add(block)
         self.n_bytes = n_bytes
-        self.used_bytes += kind.block_bytes
+        self.n_used[kind] += 1
         return block
 
     def use(self, block: CacheBlock) -> None:
         if block.id != NO_PAGE:
             block.n_users += 1
             if block.n_users == 1:
-                self.used_bytes += block.kind.block_bytes
+                self.n_used[block.kind] += 1
 
     def release(self, block: CacheBlock) -> None:
         if block.id != NO_PAGE:
             block.n_users -= 1
             if not block.n_users:
-                self.used_bytes -= block.kind.block_bytes
+                self.n_used[block.kind] -= 1
                 self._free_if_unwanted(block)
 
     def keep(self, block: CacheBlock) -> None:
@@ -112,7 +117,7 @@ class BlockPool:
         while self._blocks:
             block = self._blocks.pop()
             block.kind.free(block.id)
-        self.used_bytes = 0
+        self.n_used.clear()
         self._set_bytes(0)
 
     def _free_if_unwanted(self, block: CacheBlock) -> None:

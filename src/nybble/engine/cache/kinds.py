@@ -17,6 +17,7 @@ class PagedGroup:
         self.group = group
         self.label = f"kv{group}"  # It ends the names of its files on disk.
         self.block_bytes = backend.groups[group].page_bytes
+        self.n_pages = backend.groups[group].n_pages or UNLIMITED
         self._backend = backend
         self._page_tokens = backend.page_tokens
 
@@ -90,10 +91,11 @@ class Footprint:
     def __init__(self, backend: Backend) -> None:
         self.groups = [
             PagedGroup(backend, index) if window is None else WindowedGroup(backend, index, window)
-            for index, (_, window) in enumerate(backend.groups)
+            for index, (_, window, _) in enumerate(backend.groups)
         ]
         self.windowed = [group for group in self.groups if isinstance(group, WindowedGroup)]
         self.unwindowed = [group for group in self.groups if group not in self.windowed]
+        self.fixed = [group for group in self.groups if group.n_pages != UNLIMITED]
         self.recurrent = RecurrentStates(backend) if backend.state_bytes else None
 
     def bytes_for(self, n_tokens: int) -> int:
@@ -102,6 +104,16 @@ class Footprint:
         # A step reads one recurrent state and writes another.
         return n_bytes + (2 * self.recurrent.block_bytes if self.recurrent else 0)
 
+    def pool_bytes(self, n_tokens: int) -> int:
+        """The same, with the pages that fixed pools have beyond those."""
+        spare = ((g.n_pages - g.most_pages(n_tokens)) * g.block_bytes for g in self.fixed)
+        return self.bytes_for(n_tokens) + sum(spare)
+
     def longest(self, n_bytes: int) -> int:
         """The most tokens that a sequence can have within `n_bytes`."""
-        return bisect_right(range(1, UNLIMITED), n_bytes, key=self.bytes_for)
+
+        def is_too_long(n_tokens: int) -> bool:
+            pools = (group.most_pages(n_tokens) > group.n_pages for group in self.fixed)
+            return self.bytes_for(n_tokens) > n_bytes or any(pools)
+
+        return bisect_right(range(1, UNLIMITED), False, key=is_too_long)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import insort
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -69,10 +70,8 @@ class CacheManager:
         root = self._tree.root(sequence.salt)
         match = find_match(root, sequence, n_reusable, self.footprint, self._page_tokens)
         self._share_path(sequence, match)
-        n_shared = sum(page.kind.block_bytes for page in sequence.blocks() if page.id != NO_PAGE)
-        n_more = self.footprint.bytes_for(len(sequence.tokens)) - n_shared
         if not (
-            self.pool.used_bytes + n_more <= self.pool.max_bytes
+            self._has_room(sequence)
             and self._resume(sequence, match)
             and self.reserve(sequence, len(sequence.tokens))
         ):
@@ -238,6 +237,16 @@ class CacheManager:
         if self._disk is not None:
             self._disk.flush()
             self.pool.take_back_all()
+
+    def _has_room(self, sequence: SequenceCache) -> bool:
+        """Whether eviction could supply all that a sequence needs beyond the pages it shares."""
+        n_tokens, pool = len(sequence.tokens), self.pool
+        shared = Counter(page.kind for page in sequence.blocks() if page.id != NO_PAGE)
+        for kind in self.footprint.fixed:
+            if pool.n_used[kind] - shared[kind] + kind.most_pages(n_tokens) > kind.n_pages:
+                return False
+        n_shared = sum(kind.block_bytes * n for kind, n in shared.items())
+        return pool.used_bytes - n_shared + self.footprint.bytes_for(n_tokens) <= pool.max_bytes
 
     def _blocks_to_fill(
         self, sequence: SequenceCache, found: StoredPrefix

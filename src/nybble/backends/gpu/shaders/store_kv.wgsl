@@ -2,20 +2,27 @@
 @group(0) @binding(4) var<storage> values: array<f32>;
 @group(0) @binding(5) var<storage, read_write> bank: array<Quad>;
 
+fn key_and_value(row: u32, head: u32, i: u32) -> vec2f {
+  if i >= SIZE { return vec2f(); }
+  if !IS_LATENT {
+    return vec2f(rotated(row, head, i), values[row * row_stride(cache.width) + head * SIZE + i]);
+  }
+  if i < cache.width { return vec2f(rotated(row, 0u, i)); }
+  return vec2f(values[row * row_stride(SIZE - cache.width) + i - cache.width]);
+}
+
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread, @builtin(workgroup_id) group: vec3u) {
   let row = group.y;
-  let page = page_in_bank(row, rows.each[row].position / PAGE);
+  let page = page_in_bank(row, rows.each[row].place / PAGE);
   if page >= cache.n_pages { return; }
-  for (var i = thread.index; i < 4u * QUADS; i += THREADS) {
-    var value = 0.0;
-    if i < SIZE { value = values[row * cache.stride + group.x * SIZE + i]; }
-    heads[i] = vec4f(rotated(row, group.x, i), value, 0.0, 0.0);
+  for (var i = thread.index; i < PADDED; i += THREADS) {
+    heads[i] = vec4f(key_and_value(row, group.x, i), 0.0, 0.0);
   }
   mix_dimensions(thread.index);
 
   let start = head_start(page, group.x);
-  let slot = rows.each[row].position % PAGE;
+  let slot = rows.each[row].place % PAGE;
   var largest = vec4f();
   if IS_INT8 {
     for (var i = thread.index; i < SIZE; i += THREADS) { largest = max(largest, abs(heads[i])); }
@@ -26,9 +33,8 @@ fn main(thread: Thread, @builtin(workgroup_id) group: vec3u) {
     }
   }
   for (var quad = thread.index; quad < QUADS; quad += THREADS) {
-    let i = 4u * quad;
-    let both = transpose(mat4x4f(heads[i], heads[i + 1u], heads[i + 2u], heads[i + 3u]));
-    bank[start + quad * PAGE + slot] = narrow(both[0], largest.x);
-    bank[start + VALUES + slot * QUADS + quad] = narrow(both[1], largest.y);
+    let both = transpose(heads_at(4u * quad));
+    bank[start + key_at(slot, quad)] = narrow(both[0], largest.x);
+    if !IS_LATENT { bank[start + VALUES + value_at(slot, quad)] = narrow(both[1], largest.y); }
   }
 }
