@@ -44,6 +44,14 @@ def test_logits_match_transformers_from_a_folder_and_an_mmproj_file(reference, t
         assert np.abs(logits_of(llm, MESSAGES, 6)[0] - expected).max() < TOLERANCE * expected.std()
 
 
+def test_an_image_may_be_longer_than_the_usual_step(tmp_path):
+    Reference(CASES["gemma4"], tmp_path)
+    with LLM(tmp_path, image_tokens=280, threads=1) as llm:
+        logits, reply = logits_of(llm, [question(picture(83, 51, 1), "?")])
+    assert reply.timings.prompt_tokens > 256
+    assert np.isfinite(logits).all()
+
+
 def test_bits_do_not_depend_on_threads_chunks_neighbours_or_the_cache(reference):
     with LLM(reference.folder, threads=1, speculate=False) as llm:
         expected, _ = logits_of(llm, MESSAGES)

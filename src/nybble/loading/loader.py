@@ -87,8 +87,9 @@ def load(
         config = with_mtp(
             checkpoint, config, options, shared.budget.limit_bytes if shared else None
         )
-        configs, draft_name = [config], None
         family, vision = image_family(checkpoint, tokenizer, config.spec.width, options), None
+        config = with_room_for_images(config, family)
+        configs, draft_name = [config], None
         store = None
         if options.cache_dir is not None:
             from nybble.loading.disk_cache import open_store
@@ -108,9 +109,7 @@ def load(
         allotment = streaming = None
         with ExitStack() as on_failure:
             account = None
-            if options.gpu:
-                configs[0] = with_room_for_images(config, family)
-            else:
+            if not options.gpu:
                 if shared is not None:
                     account = Account(shared.budget)
                     on_failure.callback(account.close)

@@ -46,7 +46,7 @@ def least_step_tokens(family: ImageFamily | str) -> int:
 
 
 def with_room_for_images(config: ResolvedConfig, family: ImageFamily | str) -> ResolvedConfig:
-    """A GPU's buffers are sized by the Plan, and cannot grow for a longer step."""
+    """A back end sizes its buffers by the Plan, and they cannot grow for a longer step."""
     if (n_tokens := least_step_tokens(family)) <= USUAL_STEP_TOKENS:
         return config
     return replace(config, plan=replace(config.plan, max_rows=n_tokens))
