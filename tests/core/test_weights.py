@@ -2,14 +2,13 @@
 
 import numpy as np
 import pytest
-from support.matrices import dequantize_blocks, e4m3_values, encoded_matrix
+from support.matrices import affine_matrix, dequantize_blocks, encoded_matrix
 from support.products import identity, product, tensor
 
 from nybble import NybbleError, reporting
 from nybble.backends.cpu import available_isas, weights
 from nybble.backends.cpu.layouts import choose_storage
-from nybble.checkpoints.grouped import GroupedCodes
-from nybble.checkpoints.tensor import BLOCKS, FLOAT_ENCODINGS, Tensor
+from nybble.checkpoints.tensor import BLOCKS, FLOAT_ENCODINGS
 from nybble.models.operations import Buffer, Embed
 from nybble.models.plan import Plan
 
@@ -63,24 +62,10 @@ def test_int8_products_match_float64_for_few_tokens_and_many(encoding, isa, monk
 )
 def test_affine_and_fp8_groups_lose_nothing(bits, group, scale_encoding, isa, monkeypatch):
     monkeypatch.setenv("NYBBLE_ISA", isa)
-    packing, bits = ("fp8", 8) if bits == "fp8" else ("affine", bits)
-    rng, n_out, n_in = np.random.default_rng(0), 40, 640
-    codes = rng.integers(0, 2**bits, (n_out, n_in), dtype="uint8")
-    codes[:2] = [[0], [2**bits - 1]]
-    groups = np.arange(n_in, dtype="int32") // group
-    scales, biases = rng.integers(-255, 256, (2, n_in // group, n_out)).astype("float32") / 4096
-    if packing == "fp8":
-        codes[codes & 127 == 127] = 0
-        dense = e4m3_values(codes) * scales[groups].T
-    else:
-        dense = codes * scales[groups].T.astype("float64") + biases[groups].T
-    stream = (codes[..., None] >> np.arange(bits) & 1).reshape(n_out, -1)
-    words = np.packbits(stream, axis=1, bitorder="little").view("uint32")
-    grouped = GroupedCodes(
-        packing, bits, words.T, n_out, groups, scale_encoding, lambda: (scales, biases)
+    n_out, n_in = 40, 640
+    matrix, dense = affine_matrix(
+        np.random.default_rng(0), bits, n_out, n_in, group, scale_encoding
     )
-    blocks = words.view("uint8")[None]
-    matrix = Tensor("weight", packing, dense.shape, blocks, lambda: None, grouped=grouped)
     np.testing.assert_array_equal(product(matrix, identity(n_in)), dense)
     assert_int8_products_match(matrix.rows(2, n_out), dense[2:])
 

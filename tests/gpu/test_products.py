@@ -1,12 +1,14 @@
 """The GPU's products against float64, with weights that the core had no part in unpacking."""
 
 import math
+from dataclasses import replace
+from functools import reduce
 from itertools import chain, product
 
 import numpy as np
 import pytest
 from support.gpu import limited
-from support.matrices import encoded_matrix, grouped_matrix
+from support.matrices import affine_matrix, encoded_matrix, grouped_matrix
 
 from nybble import NybbleError, _core
 from nybble._core import Layout
@@ -16,8 +18,17 @@ from nybble.backends.gpu import backend
 from nybble.backends.gpu.compiling import compile_plan
 from nybble.backends.gpu.memory import BASELINE
 from nybble.backends.gpu.products.traits import TRAITS, strip_bytes
-from nybble.checkpoints.tensor import BLOCKS, FLOAT_ENCODINGS
-from nybble.models.operations import Buffer, Embed, Expert, Experts, Gating, Linear, Projection
+from nybble.checkpoints.tensor import BLOCKS, FLOAT_ENCODINGS, Hadamard
+from nybble.models.operations import (
+    Buffer,
+    Embed,
+    Expert,
+    Experts,
+    Gating,
+    Linear,
+    Projection,
+    SharedExpert,
+)
 from nybble.models.plan import Plan
 
 pytestmark = pytest.mark.slow
@@ -134,13 +145,13 @@ def test_strips_are_as_long_as_the_cores(layout):
 def test_every_encoding_matches_float64(start, rng, encoding):
     is_float = encoding in FLOAT_ENCODINGS
     tensor, dense = encoded_matrix(rng, encoding, 81, 531 if is_float else 768)
-    for activations in ("float", "int8"):
-        run = start_product(start, tensor, activations=activations)
-        for n_rows in (FEW, MANY):
-            x = normal(rng, n_rows, tensor.shape[1])
-            takes_floats = is_float or encoding == "F8_E4M3" or activations == "float"
-            seen = x if takes_floats else rounded(x)
-            assert_within(run(x), *multiply(seen, dense))
+    # A reader is the same text for few rows and for many, and the latter is slow to compile.
+    counts = (FEW, MANY) if encoding in ("F16", "Q4_0", "Q4_K") else [FEW]
+    for activations, n_rows in product(("float", "int8"), counts):
+        x = normal(rng, n_rows, tensor.shape[1])
+        takes_floats = is_float or encoding == "F8_E4M3" or activations == "float"
+        result = start_product(start, tensor, activations=activations)(x)
+        assert_within(result, *multiply(x if takes_floats else rounded(x), dense))
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8, "nf4"])
@@ -150,7 +161,7 @@ def test_grouped_matrices_match_float64(start, rng, bits):
     for (group, scale_type, order), activations in product(shapes, ("float", "int8")):
         tensor, dense = grouped_matrix(rng, bits, 41, 328, group, scale_type, order=order)
         run = start_product(start, tensor, activations=activations)
-        for n_rows in (FEW, MANY):
+        for n_rows in (FEW, MANY) if bits == 4 else [FEW]:
             # Rounding leaves these as they are, in whichever groups it finds them.
             x = rng.choice([-1.5, 0, 1.5], (n_rows, 328)).astype("float32")
             expected, bound = multiply(x, dense)
@@ -158,6 +169,51 @@ def test_grouped_matrices_match_float64(start, rng, bits):
                 scales = tensor.grouped.read_parameters()[0][tensor.grouped.groups]
                 expected = x @ (np.rint(dense.T / scales * 127) / 127 * scales)
             assert_within(run(x), expected, bound)
+
+
+@pytest.mark.parametrize(
+    ("bits", "group", "scale_type", "activations"),
+    [
+        *[(2, 64, "F16", "int8"), (3, 32, "BF16", "float"), (4, 64, "BF16", "int8")],
+        *[(5, 128, "F16", "int8"), (6, 64, "F32", "float"), (8, 64, "BF16", "int8")],
+        ("fp8", 128, "F32", "int8"),
+    ],
+)
+def test_affine_and_fp8_groups_match_float64(start, rng, bits, group, scale_type, activations):
+    tensor, dense = affine_matrix(rng, bits, 40, 640, group, scale_type)
+    x = rng.choice([-1.5, 0, 1.5], (FEW, 640)).astype("float32")
+    assert_within(start_product(start, tensor, activations=activations)(x), *multiply(x, dense))
+
+
+def hadamard(rng, size, width, order=None):
+    """A transform, and the matrix that multiplies a row to the same effect."""
+    factors = normal(rng, width)
+    mixes = reduce(np.kron, [np.eye(width // size), *[[[1, 1], [1, -1]]] * (size.bit_length() - 1)])
+    picks = np.eye(width)[:, slice(None) if order is None else order]
+    return Hadamard(size, factors, order), picks @ (factors[:, None] * mixes)
+
+
+@pytest.mark.parametrize(("size", "width"), [(32, 288), (1024, 2048)])
+def test_inputs_take_a_hadamard_transform_and_a_tables_rows_its_inverse(start, rng, size, width):
+    tensor, dense = encoded_matrix(rng, "Q4_0", 40, width)
+    transform, matrix = hadamard(rng, size, width, rng.permutation(width).astype("int32"))
+    x = normal(rng, FEW, width)
+    result = start_product(start, replace(tensor, hadamard=transform))(x)
+    assert_within(result, x @ matrix @ dense.T, multiply(np.abs(x) @ np.abs(matrix), dense)[1])
+
+    (transform, matrix), out = hadamard(rng, size, width), Buffer("out", width)
+    result = start([Embed(replace(tensor, hadamard=transform), out)], [out])({}, [39, 0])[0]
+    assert_within(result, *multiply(dense[[39, 0]], matrix))
+
+
+def test_picked_rows_keep_their_scales_and_codebook_when_cut(start, rng):
+    tensor, dense = encoded_matrix(rng, "IQ2_XXS", 100, 256)
+    scales, picked = normal(rng, 100), rng.permutation(100)[:70]
+    tensor, dense = replace(tensor, row_scales=scales).pick_rows(picked), dense * scales[:, None]
+    x, out = normal(rng, MANY, 256), Buffer("out", 256)
+    assert_within(start_product(start, tensor, binding_bytes=5000)(x), *multiply(x, dense[picked]))
+    result = start([Embed(tensor, out)], [out], binding_bytes=5000)({}, [69, 0, 33])[0]
+    np.testing.assert_allclose(result, dense[picked[[69, 0, 33]]], rtol=4 * EPSILON)
 
 
 def test_six_bit_quantizing_on_load_matches_the_cpus_levels(start, rng):
@@ -348,6 +404,34 @@ def test_experts_are_chosen_weighted_and_summed(
         result = run(inputs)[0]
         assert_within(result, expected, bound)
         np.testing.assert_array_equal(run(inputs)[0], result)
+
+
+@pytest.mark.parametrize("n_experts", [3, 0])
+def test_experts_that_the_host_has_chosen_skip_the_absent(start, rng, n_experts):
+    drawn = [[encoded_matrix(rng, "NVFP4", 64, 64) for _ in range(2)] for _ in range(n_experts + 1)]
+    biases = normal(rng, n_experts + 1, 64)
+    source, scores, out = Buffer("source", 64), Buffer("scores", 4), Buffer("out", 64)
+    *routed, shared = (
+        Expert(None, up, down, down_bias=bias)
+        for ((up, _), (down, _)), bias in zip(drawn, biases, strict=True)
+    )
+    shared = SharedExpert(None, shared.up, shared.down, down_bias=shared.down_bias)
+    op = Experts(
+        source, scores, out, tuple(routed), 2, False, "relu", shared, False, is_routed=True
+    )
+    x, weights = normal(rng, FEW, 64), normal(rng, FEW, 2)
+    chosen = np.array([[2, 0], [-1, 1], [-1, -1]]) if n_experts else np.full((FEW, 2), -1)
+    expected, bound = np.zeros((2, FEW, 64))
+    for index, ((_, up), (_, down)) in enumerate(drawn):
+        share = (weights * (chosen == index)).sum(1, keepdims=True) + (index == n_experts)
+        hidden, hidden_error = activate("relu", *multiply(x, up))
+        y, error = multiply(hidden, down)
+        expected += share * (y + biases[index])
+        error += hidden_error @ np.abs(down.T) + 4 * EPSILON * np.abs(biases[index])
+        bound += np.abs(share) * error
+    inputs = {source: x, out: np.full_like(x, np.nan)}
+    inputs |= {scores: np.hstack([chosen, weights], dtype="float32")} if n_experts else {}
+    assert_within(start([op], [out])(inputs)[0], expected, bound)
 
 
 def test_more_experts_take_no_more_dispatches(rng):

@@ -20,7 +20,10 @@ def assert_close(got, expected, n_layers):
     assert np.abs(got - expected).max() <= 2.0**-10 * n_layers**0.5 * np.abs(expected).max()
 
 
-@pytest.mark.parametrize("family", [each for each in RECENT_FAMILIES if "qwen3" in each])
+REFUSED = ("qwen4", "inkling", "gemma4 e", "gpt_oss hybrid", "glm hybrid")
+
+
+@pytest.mark.parametrize("family", [each for each in RECENT_FAMILIES if each not in REFUSED])
 def test_a_family_matches_the_cpu(tmp_path, family):
     with LLM(save_recent(family, tmp_path), device="cpu", **EXACT) as cpu:
         expected = cpu.logits(PROMPT)

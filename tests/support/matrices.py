@@ -91,3 +91,24 @@ def grouped_matrix(rng, bits, n_out, n_in, group, scale_encoding="F16", *, order
     blocks = words.view("uint8")[None]
     tensor = Tensor("weight", "grouped", (n_out, n_in), blocks, lambda: None, grouped=codes)
     return tensor, dequantize(tensor)
+
+
+def affine_matrix(rng, bits, n_out, n_in, group, scale_encoding):
+    """`bits` may be "fp8"."""
+    packing, bits = ("fp8", 8) if bits == "fp8" else ("affine", bits)
+    codes = rng.integers(0, 2**bits, (n_out, n_in), dtype="uint8")
+    codes[:2] = [[0], [2**bits - 1]]
+    groups = np.arange(n_in, dtype="int32") // group
+    scales, biases = rng.integers(-255, 256, (2, n_in // group, n_out)).astype("float32") / 4096
+    if packing == "fp8":
+        codes[codes & 127 == 127] = 0
+        dense = e4m3_values(codes) * scales[groups].T
+    else:
+        dense = codes * scales[groups].T.astype("float64") + biases[groups].T
+    stream = (codes[..., None] >> np.arange(bits) & 1).reshape(n_out, -1)
+    words = np.packbits(stream, axis=1, bitorder="little").view("uint32")
+    grouped = GroupedCodes(
+        packing, bits, words.T, n_out, groups, scale_encoding, lambda: (scales, biases)
+    )
+    blocks = words.view("uint8")[None]
+    return Tensor("weight", packing, dense.shape, blocks, lambda: None, grouped=grouped), dense
