@@ -26,6 +26,7 @@ from nybble.models.operations import (
     Experts,
     Gating,
     Linear,
+    Norm,
     Projection,
     SharedExpert,
 )
@@ -66,12 +67,13 @@ def start(adapter, monkeypatch):
         )
         started.append(gpu)
 
-        def run(inputs, tokens=None):
+        def run(inputs, tokens=None, first=0):
             tokens = tokens or [0] * len(next(iter(inputs.values())))
             gpu.begin([Chunk(tokens, 0, [[]], 0)], np.empty((0, 1000), "float32"))
-            results = gpu.submit(0, len(operations), inputs, outs).wait()
+            results = gpu.submit(first, len(operations), inputs, outs).wait()
             return [results[out] for out in outs]
 
+        run.backend = gpu
         return run
 
     yield load
@@ -267,6 +269,43 @@ def test_no_feature_is_needed_and_matrices_are_cut_to_fit(start, rng, encoding):
     for n_rows in (1, 4, 5, 16, 17):
         x = normal(rng, n_rows, 64)
         assert_within(run(x), *multiply(x, dense))
+
+
+def test_long_rows_are_read_several_groups_at_a_time(start, rng):
+    tensor, dense = encoded_matrix(rng, "Q4_0", 70, 32 * 83)  # The last turn is not full.
+    run = start_product(start, tensor, activations="int8")
+    for n_rows in (1, MANY):
+        x = normal(rng, n_rows, 32 * 83)
+        assert_within(run(x), *multiply(rounded(x), dense))
+
+
+@pytest.mark.parametrize(("width", "limits"), [(64, {}), (1056, {"binding_bytes": 60_000})])
+def test_norms_and_products_round_what_the_next_product_reads(start, rng, width, limits):
+    (up, up_dense), (down, down_dense) = (
+        encoded_matrix(rng, "Q4_0", *shape) for shape in ((160, width), (40, 160))
+    )
+    stream, normed = Buffer("stream", width), Buffer("normed", width)
+    hidden, out, (weight, bias) = Buffer("hidden", 160), Buffer("out", 40), normal(rng, 2, width)
+    operations = [
+        Norm(stream, normed, "layer", weight, bias, 1e-5),
+        Linear(normed, (Projection(up, hidden),)),
+        Linear(hidden, (Projection(down, out),)),
+    ]
+    run = start(operations, [normed, hidden, out], activations="int8", **limits)
+    n_products = 3 if limits else 2  # The limit cuts `up` in two.
+    for n_rows, n_roundings in ((FEW, 0), (MANY, 1)):
+        x, n_before = normal(rng, n_rows, width), run.backend.n_dispatches
+        first, second, third = run({stream: x})
+        assert run.backend.n_dispatches - n_before == 1 + n_products + n_roundings
+        centred = x - x.mean(axis=1, keepdims=True, dtype="float64")
+        scaled = centred / np.sqrt(centred.var(axis=1, keepdims=True) + 1e-5) * weight
+        assert_within(first, scaled + bias, 64 * EPSILON * (np.abs(weight * 5) + np.abs(bias)))
+        assert_within(second, *multiply(rounded(first), up_dense))
+        assert_within(third, *multiply(rounded(second), down_dense))
+        # A piece that begins after the writer must use the rows that it is given.
+        assert_within(run({normed: x}, first=1)[1], *multiply(rounded(x), up_dense))
+        x = normal(rng, n_rows, 160)
+        assert_within(run({hidden: x}, first=2)[2], *multiply(rounded(x), down_dense))
 
 
 def test_a_strip_beyond_the_binding_limit_is_refused(start, rng):

@@ -328,8 +328,11 @@ class GpuBackend:
             if row_bytes > _SUBMISSION_ROW_BYTES:
                 yield batch
                 batch, row_bytes = [], 0
-            dispatches = program.dispatches[index]
-            batch += [(index, each, n_rows) for each in dispatches if n_rows in each.row_counts]
+            batch += [
+                (index, each, n_rows)
+                for each in program.dispatches[index]
+                if n_rows in each.row_counts and each.done_by < piece.start
+            ]
             if n_rows > 1:
                 row_bytes += n_rows * program.read_bytes[index]
         yield batch

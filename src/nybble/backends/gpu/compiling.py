@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from nybble.backends.base import USUAL_STEP_TOKENS
 from nybble.backends.cpu.layouts import Storages
 from nybble.backends.gpu import attention, encoder, products, recurrent, rowwise, sparse_attention
+from nybble.backends.gpu.fusing import fuse_rounding
 from nybble.backends.gpu.memory import (
     BufferView,
     Capabilities,
@@ -125,6 +126,7 @@ def compile_plan(
         if index == first_wanted:
             memory.rows = layout.wanted_rows
         dispatches.append(_compile_operation(memory, layout, pool, states, op))
+    dispatches = fuse_rounding(memory, operations, dispatches)
 
     if plan.is_encoder and any(plan.hidden in op.writes() for op in operations):
         exported = [*exported, *filter(None, [plan.hidden])]

@@ -92,6 +92,7 @@ class Dispatch:
     bindings: tuple[GpuBuffer, ...]  # group 0, in order; the shader must use them all
     workgroups: Callable[[int], tuple[int, int, int]]  # from the number of rows
     row_counts: range = ANY_ROWS  # it runs only with this many rows
+    done_by: int = -1  # It is left out of a piece of a step that includes this operation.
 
 
 def row_stride(width: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from nybble.backends.gpu.fusing import offer_rounding
 from nybble.backends.gpu.memory import Dispatch, MemoryPlan, row_stride
 from nybble.backends.gpu.wgsl import reduction, shader, uniform
 from nybble.models.operations import Buffer, Norm, SelectOutputRows
@@ -31,14 +32,17 @@ def norm(memory: MemoryPlan, op: Norm) -> list[Dispatch]:
     ]
     if op.source != op.out:
         bindings.append(memory.buffer(op.source))
+    n_threads = _MANY_THREADS if is_wide else _FEW_THREADS
     code = shader(
         reduction(memory),
         "norm_in_place" if op.source == op.out else "norm_apart",
         "norm",
-        THREADS=_MANY_THREADS if is_wide else _FEW_THREADS,
+        THREADS=n_threads,
+        QUADS=-(-width // (4 * n_threads)),
     )
     n_runs = op.out.width // width
-    return [Dispatch(code, tuple(bindings), lambda n_rows: (n_runs, n_rows, 1))]
+    dispatch = Dispatch(code, tuple(bindings), lambda n_rows: (n_runs, n_rows, 1))
+    return [offer_rounding(memory, dispatch, None if width % 32 else memory.buffer(op.out))]
 
 
 def select_rows(memory: MemoryPlan, op: SelectOutputRows) -> list[Dispatch]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from nybble.backends.cpu.layouts import Storage
+from nybble.backends.gpu.fusing import Rounding, with_rounding
 from nybble.backends.gpu.memory import Dispatch, GpuBuffer, MemoryPlan, Shader, row_stride
 from nybble.backends.gpu.products.binding import GRID_WGSL, THREADS, grid
 from nybble.backends.gpu.products.hadamard import transform
@@ -14,23 +15,20 @@ from nybble.backends.gpu.products.traits import GROUP, TRAITS, divide_up
 from nybble.backends.gpu.wgsl import declare, uniform
 from nybble.checkpoints.tensor import Hadamard
 
-# The 16-byte vectors in a group. A rounded one has two of codes, and then its scale and the sums of
-# the codes in each half.
+# The 16-byte vectors in a group. shaders/round.wgsl describes a rounded one.
 FLOAT_VECTORS, ROUNDED_VECTORS = 8, 3
 
 _MAIN = """
-struct Job { n_groups: u32, source_stride: u32, rows_per_token: u32 }
+struct Job { n_quads: u32, source_stride: u32, rows_per_token: u32 }
 
 @compute @workgroup_size(THREADS)
 fn main(place: Place) {
   let index = count_off(place.workgroup, place.grid) * THREADS + place.thread;
-  let row = index / job.n_groups;
-  if (row >= rows.count * job.rows_per_token) { return; }
-  var x: array<vec4f, 8>;
-  for (var quad = 0u; quad < 8; quad++) {
-    x[quad] = fetch(row * job.source_stride, index % job.n_groups * 8 + quad);
-  }
-  keep(index, &x);
+  let row = index / job.n_quads;
+  let is_live = row < rows.count * job.rows_per_token;
+  var x = vec4f();
+  if (is_live) { x = fetch(row * job.source_stride, index % job.n_quads); }
+  KEEP
 }
 """
 _IN_PLACE = "fn fetch(row: u32, quad: u32) -> vec4f { return source[row + quad]; }"
@@ -44,34 +42,8 @@ fn fetch(row: u32, quad: u32) -> vec4f {
   return vec4f(pick(row, inputs.x), pick(row, inputs.y), pick(row, inputs.z), pick(row, inputs.w));
 }
 """
-_AS_FLOATS = """
-fn keep(index: u32, x: ptr<function, array<vec4f, 8>>) {
-  for (var quad = 0u; quad < 8; quad++) { out[index * 8 + quad] = bitcast<vec4u>((*x)[quad]); }
-}
-"""
-_ROUNDED = """
-fn keep(index: u32, x: ptr<function, array<vec4f, 8>>) {
-  // Sizes compare as bit patterns, so a NaN wins and reaches the result through the scale.
-  var sizes = vec4u();
-  for (var quad = 0u; quad < 8; quad++) {
-    sizes = max(sizes, bitcast<vec4u>((*x)[quad]) & vec4u(0x7fffffff));
-  }
-  let largest = bitcast<f32>(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)));
-  let steps = select(0.0, 127 / largest, largest > 1e-30);
-  var sums = vec2i();
-  for (var side = 0u; side < 2; side++) {
-    var words = vec4u();
-    for (var quad = 0u; quad < 4; quad++) {
-      let codes = vec4i(round((*x)[4 * side + quad] * steps));
-      let bytes = (bitcast<vec4u>(codes) & vec4u(255)) << vec4u(0, 8, 16, 24);
-      words[quad] = bytes.x | bytes.y | bytes.z | bytes.w;
-      sums[side] += codes.x + codes.y + codes.z + codes.w;
-    }
-    out[index * 3 + side] = words;
-  }
-  out[index * 3 + 2] = bitcast<vec4u>(vec4f(largest * (1.0 / 127), vec2f(sums), 0.0));
-}
-"""
+_AS_FLOATS = "if (is_live) { out[index] = x; }"
+_ROUNDED = "round_quad(place.thread, index, x, is_live);"
 
 
 @dataclass(frozen=True)
@@ -116,26 +88,35 @@ class Inputs:
             self._forms[key] = self._prepare(self._forms[unrounded], storage, *key[1:])
         return self._forms[key]
 
-    def _allocate(self, stride: int) -> GpuBuffer:
+    def _allocate(self, stride: int, owner: GpuBuffer | None = None) -> GpuBuffer:
         n_rows = self._memory.max_rows * self._rows_per_token
-        return self._memory.scratch(("inputs", len(self._forms)), 16 * stride * n_rows)
+        return self._memory.scratch(("inputs", owner or len(self._forms)), 16 * stride * n_rows)
 
     def _prepare(self, source: Input, storage: Storage, rounded: bool, order_key: bytes) -> Input:
         memory, per_token = self._memory, self._rows_per_token
         n_groups = divide_up(storage.n_in, GROUP)
-        stride = n_groups * (ROUNDED_VECTORS if rounded else FLOAT_VECTORS)
-        out = self._allocate(stride)
-        constants = uniform(memory, n_groups, source.stride, per_token)
-        bindings = [constants, memory.rows, source.gpu_buffer, out]
+        n_quads = n_groups * FLOAT_VECTORS
+        stride = n_groups * ROUNDED_VECTORS if rounded else n_quads
+        # Each source has its own place for this form, which its writer may then fill.
+        only_rounds = source is self.plain and storage.order is None and n_quads == source.stride
+        out = self._allocate(stride, source.gpu_buffer if only_rounds else None)
+        bindings = [
+            uniform(memory, n_quads, source.stride, per_token),
+            memory.rows,
+            source.gpu_buffer,
+        ]
         if storage.order is not None:
             bindings.append(memory.shared(order_key, partial(memory.constant, storage.order)))
-        self.dispatches.append(
-            Dispatch(
-                _shader(rounded, storage.order is not None),
-                tuple(bindings),
-                grid(memory, lambda n_rows: divide_up(n_rows * per_token * n_groups, THREADS)),
-            )
+        dispatch = Dispatch(
+            _shader(rounded, storage.order is not None),
+            (*bindings, *[out] * (not rounded)),
+            grid(memory, lambda n_rows: divide_up(n_rows * per_token * n_quads, THREADS)),
         )
+        if rounded:
+            dispatch = with_rounding(dispatch, out)
+        if only_rounds:
+            dispatch = Rounding(**vars(dispatch), source=source.gpu_buffer, rounded=out)
+        self.dispatches.append(dispatch)
         return Input(out, stride, rounded)
 
 
@@ -145,8 +126,9 @@ def _shader(rounded: bool, ordered: bool) -> Shader:
         "<uniform> job: Job",
         "<storage> rows: Rows",
         "<storage> source: array<vec4f>",
-        "<storage, read_write> out: array<vec4u>",
         *["<storage> order: array<vec4i>"] * ordered,
+        *["<storage, read_write> out: array<vec4f>"] * (not rounded),
     )
-    functions = (_IN_ORDER if ordered else _IN_PLACE) + (_ROUNDED if rounded else _AS_FLOATS)
-    return Shader("round" if rounded else "reorder", GRID_WGSL + variables + functions + _MAIN)
+    functions = _IN_ORDER if ordered else _IN_PLACE
+    main = _MAIN.replace("KEEP", _ROUNDED if rounded else _AS_FLOATS)
+    return Shader("round" if rounded else "reorder", GRID_WGSL + variables + functions + main)

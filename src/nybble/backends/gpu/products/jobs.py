@@ -6,19 +6,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from nybble.backends.gpu.fusing import offer_rounding
 from nybble.backends.gpu.memory import ANY_ROWS, Dispatch, GpuBuffer, MemoryPlan
-from nybble.backends.gpu.products.binding import THREADS, grid
+from nybble.backends.gpu.products.binding import grid
 from nybble.backends.gpu.products.epilogue import Epilogues, has_vectors
 from nybble.backends.gpu.products.inputs import Input, Inputs
-from nybble.backends.gpu.products.kernels import TILE_ITEMS, Form, Operand, product_shader
+from nybble.backends.gpu.products.kernels import Form, product_shader
 from nybble.backends.gpu.products.matrices import MatrixPart, cut_matrix
-from nybble.backends.gpu.products.traits import PANEL_ROWS, divide_up
+from nybble.backends.gpu.products.tiles import TILE_ITEMS, TILE_OUTPUTS, Operand, Slicing
+from nybble.backends.gpu.products.traits import GROUP, PANEL_ROWS, divide_up
 from nybble.backends.gpu.wgsl import uniform
 from nybble.models.operations import Gating, Projection
 
 FEW_ROWS = range(1, 5)
 MANY_ROWS = range(FEW_ROWS.stop, ANY_ROWS.stop)
-_MOST_SLICES = 16
+_MOST_THREADS = 256
+# A large card needs about 2 MB on the way from its memory at all times, and a matrix of 4,096 rows
+# has threads for only half of that if each asks for one group at a time.
+_MOST_READS = 4
 
 
 @dataclass(frozen=True)
@@ -92,14 +97,26 @@ def dispatch_jobs(
         has_gating=gating is not None,
         is_routed=routing is not None,
         has_f16=memory.capabilities.has_f16 and not is_scaled,
-        n_slices=min(_MOST_SLICES, memory.capabilities.workgroup_threads // PANEL_ROWS),
     )
     bindings = (uniform(memory, *fields), *gpu_buffers)
-    n_panels = n_chosen * sum(divide_up(len(job.outputs), PANEL_ROWS) for job in jobs)
-    n_tiles = len(experts) * sum(divide_up(len(job.outputs), THREADS) for job in jobs)
-    few = grid(memory, lambda n_rows: n_rows * n_panels)
+    n_groups = divide_up(jobs[0].operands[0][0].storage.n_in, GROUP)
+
+    def few(n_outputs: int) -> Dispatch:
+        code = product_shader(form, _slice(memory, n_outputs, n_groups))
+        n_parts = n_chosen * sum(divide_up(len(job.outputs), n_outputs) for job in jobs)
+        return Dispatch(code, bindings, grid(memory, lambda n_rows: n_rows * n_parts), FEW_ROWS)
+
+    n_tiles = len(experts) * sum(divide_up(len(job.outputs), TILE_OUTPUTS) for job in jobs)
     many = grid(memory, lambda n_rows: divide_up(n_rows, TILE_ITEMS) * n_tiles)
+    only_out = jobs[0].out if len(jobs) == 1 else None
     return [
-        Dispatch(product_shader(form, many=False), bindings, few, FEW_ROWS),
-        Dispatch(product_shader(form, many=True), bindings, many, MANY_ROWS),
+        offer_rounding(memory, few(PANEL_ROWS), only_out, lambda: few(GROUP)),
+        Dispatch(product_shader(form, None), bindings, many, MANY_ROWS),
     ]
+
+
+def _slice(memory: MemoryPlan, n_outputs: int, n_groups: int) -> Slicing:
+    n_slices = min(_MOST_THREADS, memory.capabilities.workgroup_threads) // n_outputs
+    n_own = divide_up(n_groups, n_slices)
+    n_reads = divide_up(n_own, divide_up(n_own, _MOST_READS)) if n_own > 2 else 1
+    return Slicing(n_outputs, n_slices, n_reads)

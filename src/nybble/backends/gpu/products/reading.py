@@ -220,13 +220,24 @@ def _byte_table(name: str, traits: Traits) -> str:
     return f"const {name}_table = vec4u({', '.join(words)});"
 
 
+def has_shift(layout: Layout) -> bool:
+    """Whether the shift of its Levels may be other than 0."""
+    return TRAITS[layout].has_shift or _is_unsigned(layout)
+
+
+def _is_unsigned(layout: Layout) -> bool:
+    """Whether its Levels hold the codes as they are, and the shift takes off their zero."""
+    traits = TRAITS[layout]
+    return traits.zero > 0 and traits.bits < 8 and not is_compact(layout)
+
+
 def _levels(name: str, layout: Layout) -> tuple[str, str]:
     traits = TRAITS[layout]
-    quads = ",\n    ".join(_signed_quad(name, layout, quad) for quad in range(8))
-    scales = f"scales * {1 / traits.table_steps}"
-    return _byte_table(
-        name, traits
-    ), f"\n  return Levels(array({quads}), shift, {scales}, offsets);"
+    shift, quads = "shift", [_signed_quad(name, layout, quad) for quad in range(8)]
+    if _is_unsigned(layout):
+        shift, quads = f"shift - {traits.zero}", [_quad("line", traits.bits, i) for i in range(8)]
+    fields = f"array({', '.join(quads)}), {shift}, scales * {1 / traits.table_steps}, offsets"
+    return _byte_table(name, traits), f"\n  return Levels({fields});"
 
 
 def _dequantized(name: str, layout: Layout) -> tuple[str, str]:
