@@ -1,11 +1,9 @@
 """Where slots let a model be split."""
 
 import numpy as np
-import pytest
 from support.plans import WIDTH, attention, convolution, plan_of
 from support.splits import placed
 
-from nybble.errors import UnsupportedError
 from nybble.models.state import Paged
 
 
@@ -27,8 +25,8 @@ def test_a_split_never_falls_between_a_slots_writer_and_a_reader():
             assert placement.gpu_layers == next(whole)
 
 
-@pytest.mark.parametrize("n_layers", [1, None])
-def test_recurrent_state_is_refused_by_name(n_layers):
-    plan = plan_of(convolution(4), attention(Paged(1, WIDTH, WIDTH)))
-    with pytest.raises(UnsupportedError, match=r'Convolve operation\. Use device="cpu"'):
-        placed(plan, n_layers=n_layers)
+def test_a_recurrent_slot_counts_on_the_device_that_has_it():
+    paged = attention(Paged(1, WIDTH, WIDTH))
+    plan = plan_of(convolution(4), convolution(4), paged)
+    first, second = (placed(plan, n_layers=n_layers) for n_layers in (1, 2))
+    assert second.footprint.kv - first.footprint.kv == second.n_states * 4 * 3 * WIDTH
