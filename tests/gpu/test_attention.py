@@ -5,14 +5,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.gpu import limited
+from support.matrices import encoded_matrix
 
 from nybble.backends.base import NO_PAGE, Bidirectional, Chunk, ImageSpan
+from nybble.backends.cpu.layouts import choose_storage
 from nybble.backends.gpu.backend import GpuBackend
 from nybble.models.operations import (
     Attend,
     Buffer,
     ChooseBlocks,
+    Linear,
     Norm,
+    Projection,
     RelativeBias,
     Rope,
     StoreIndex,
@@ -237,6 +241,25 @@ def test_angles_stay_exact_far_into_a_context_whose_old_pages_are_gone(adapter):
     (out,) = run(backend, store, attend, [(*rows, first, [NO_PAGE] * 2046 + [1, 0])])
     exact, deviation = reference(attend, "float16", *rows, first=first)
     assert (np.abs(out - exact) <= 6 * deviation)[1:].all()
+    backend.close()
+
+
+@pytest.mark.parametrize("size", [32, 160])
+def test_merging_rounds_the_output_as_a_dispatch_of_its_own_would(adapter, size):
+    rng, (store, attend), out = np.random.default_rng(0), attention(6, 2, size), Buffer("o", 16)
+    weight = encoded_matrix(rng, "Q4_0", 16, attend.out.width)[0]
+    plan = Plan(
+        (store, attend, Linear(attend.out, (Projection(weight, out),))), Buffer("logits", 1)
+    )
+    options = {"kv": "float16", "activations": "int8", "n_pages": 1, "threads": 1}
+    storages = choose_storage(plan, "none", "int8")
+    backend = GpuBackend(plan, storages, adapter, exported=[out], **options)
+    inputs = dict(zip(inputs_of(store, attend), random_rows(rng, 3, store, attend), strict=True))
+    backend.begin([Chunk([0] * 3, 0, [[0]], 0)], NO_LOGITS)
+    fused = backend.submit(0, 3, inputs, [out]).wait()[out]
+    assert backend.n_dispatches == 4
+    np.testing.assert_array_equal(backend.submit(2, 3, {}, [out]).wait()[out], fused)
+    assert backend.n_dispatches == 6
     backend.close()
 
 

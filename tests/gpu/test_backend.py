@@ -12,7 +12,7 @@ from support.tiny import tiny_gguf, tiny_gpt2, tiny_llama
 from nybble.backends.base import Chunk
 from nybble.backends.cpu.backend import CpuBackend
 from nybble.backends.cpu.layouts import choose_storage
-from nybble.backends.gpu import backend as backend_module
+from nybble.backends.gpu import pieces
 from nybble.backends.gpu.backend import GpuBackend
 from nybble.backends.gpu.compiling import count_bytes
 from nybble.backends.gpu.memory import OutOfGpuMemory
@@ -198,7 +198,7 @@ def test_a_long_step_is_cut_into_submissions_with_the_same_result(load, tmp_path
     gpu, _ = load(tiny_llama(tmp_path))
     whole, calls = in_chunks(gpu, [40]), []
     gpu, _ = load(tmp_path)
-    monkeypatch.setattr(backend_module, "_SUBMISSION_ROW_BYTES", 40 * 50_000)
+    monkeypatch.setattr(pieces, "_SUBMISSION_ROW_BYTES", 40 * 50_000)
     spy(monkeypatch, "Queue", "submit", lambda *_: calls.append("submit"))
     np.testing.assert_array_equal(in_chunks(gpu, [40]), whole)
     assert len(calls) > 3
@@ -206,7 +206,7 @@ def test_a_long_step_is_cut_into_submissions_with_the_same_result(load, tmp_path
 
 @pytest.mark.parametrize("raises", [False, True])
 def test_a_stopped_step_leaves_the_back_end_usable(load, tmp_path, monkeypatch, raises):
-    monkeypatch.setattr(backend_module, "_SUBMISSION_ROW_BYTES", 9 * 50_000)
+    monkeypatch.setattr(pieces, "_SUBMISSION_ROW_BYTES", 9 * 50_000)
     gpu, _ = load(tiny_llama(tmp_path))
     expected, logits = in_chunks(gpu, [9]), np.zeros((1, gpu.n_vocab), np.float32)
 
@@ -252,6 +252,26 @@ def test_a_library_with_other_signatures_is_refused(adapter, monkeypatch):
     monkeypatch.setitem(native._SIGNATURES, "wgpuDevicePoll", "uint32_t(*)(WGPUDevice, uint32_t)")
     with pytest.raises(UnsupportedError, match="WGPU_LIB_PATH"):
         native.find_functions.__wrapped__()
+
+
+@pytest.mark.parametrize("call", ["submit", "map", "wait", "view", "unmap"])
+@pytest.mark.parametrize("is_done", [False, True])
+def test_an_interrupt_around_any_call_leaves_the_back_end_usable(
+    load, tmp_path, monkeypatch, call, is_done
+):
+    gpu, _ = load(tiny_llama(tmp_path))
+    expected, real = in_chunks(gpu, [1]), getattr(gpu._device._queue, call)
+
+    def interrupted(*arguments):
+        if is_done:
+            real(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(gpu._device._queue, call, interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            in_chunks(gpu, [1])
+    np.testing.assert_array_equal(in_chunks(gpu, [1]), expected)
 
 
 def test_a_refused_allocation_frees_the_earlier_ones(load, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from nybble import _core
+from nybble.backends.gpu.fusing import offer_rounding
 from nybble.backends.gpu.memory import Dispatch, GpuBuffer, MemoryPlan, Shader, row_stride
 from nybble.backends.gpu.pages import Bank
 from nybble.backends.gpu.steps import StepLayout
@@ -25,6 +26,7 @@ _MOST_DECODED_ROWS = 64
 _LEAST_WIDE_TILES = 128
 # A tile's queries take 8 KB of workgroup memory at most, and its sums 64 registers a thread.
 _MOST_FOURS, _TILE_DIMENSIONS = 4, 512
+_MOST_MERGING_THREADS = 128
 _FAR = 2**30
 _NO_SINK = -1e30
 _LOG2_E = math.log2(math.e)
@@ -107,7 +109,7 @@ def attend(
         "heads",
         "queries",
         "merge",
-        THREADS=THREADS,
+        THREADS=min(row_stride(size), _MOST_MERGING_THREADS),
         SIZE=size,
         FOURS=1,
         IS_INT8=banks[0].kv == "int8",
@@ -131,8 +133,11 @@ def attend(
         strides = row_stride(op.out.width), sinks_stride
         splitting = tiling.n_fours, tiling.most_splits, _ENOUGH_WORKGROUPS
         merging = uniform(memory, group_heads, *strides, *splitting)
-        bindings = (merging, memory.rows, sinks, partials, memory.buffer(op.out))
-        dispatches.append(Dispatch(merge, bindings, tiling.merging, tiling.row_counts))
+        out = memory.buffer(op.out)
+        bindings = (merging, memory.rows, sinks, partials, out)
+        dispatch = Dispatch(merge, bindings, tiling.merging, tiling.row_counts)
+        may_round = size % 32 == 0 and tiling.n_fours == 1
+        dispatches.append(offer_rounding(memory, dispatch, out if may_round else None))
     return dispatches
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +16,10 @@ from nybble.backends.cpu.energies import guess_energies
 from nybble.backends.cpu.layouts import Storages
 from nybble.backends.gpu.adapters import Adapter, is_forked
 from nybble.backends.gpu.compiling import MAX_LOGIT_ROWS, Program, compile_plan
-from nybble.backends.gpu.device import Copy, Device, never
-from nybble.backends.gpu.memory import Dispatch, row_stride
+from nybble.backends.gpu.device import Device, never
+from nybble.backends.gpu.memory import row_stride
 from nybble.backends.gpu.pages import FreePages
+from nybble.backends.gpu.pieces import Piece, Submitter
 from nybble.backends.gpu.states import USUAL_STATES, rewind
 from nybble.backends.gpu.steps import cut_by_outputs, pages_read
 from nybble.backends.gpu.timing import ShaderTime
@@ -29,32 +29,13 @@ from nybble.machine import format_bytes
 from nybble.models.operations import Buffer
 from nybble.models.plan import Plan
 
-if TYPE_CHECKING:
-    from nybble.backends.gpu.native import Commands, Recording
-
 Rows = NDArray[np.float32]
-
-# A desktop resets a GPU that spends about 2 s on one submission, and 256 rows of a 7B model can
-# take a small GPU longer. So a step is cut wherever its rows, times the bytes of weights and KV
-# that they may read, pass this: about 0.14 TFLOP with 4 bits. The host does not wait in between.
-_SUBMISSION_ROW_BYTES = 32 << 30
-_MOST_RECORDED = 1024  # pieces
-
-
-class _Piece(NamedTuple):
-    """Everything that the encoded commands of a part of a step depend on."""
-
-    start: int
-    stop: int
-    n_rows: int
-    n_wanted: int
-    outputs: tuple[tuple[Buffer, int], ...]  # each with its number of rows
 
 
 class Pending:
     """A piece of a step that the device is running."""
 
-    def __init__(self, backend: GpuBackend, piece: _Piece, logits: Rows) -> None:
+    def __init__(self, backend: GpuBackend, piece: Piece, logits: Rows) -> None:
         self._backend, self.piece = backend, piece
         self._logits = logits
         self.results: dict[Buffer, Rows] | None = None
@@ -124,14 +105,9 @@ class GpuBackend:
         self._last_chunks: Sequence[Chunk] = ()
         self.n_dispatches = 0  # in all steps so far
         self._program, self._exported = program, {*exported, plan.hidden}
-        self._selects_rows = plan.row_selection is not None
         self._free_pages = FreePages(self.groups)
         self._n_rows = self._n_wanted = 0
         self._logits: Rows = np.empty((0, self.n_vocab), np.float32)
-        self._recordings: dict[_Piece, list[Recording]] = {}
-        self._ahead: dict[_Piece, list[Commands]] = {}
-        self._spent: dict[_Piece, list[Recording]] = {}  # to be encoded ahead in the next wait
-        self._labels = [op.label for op in plan.operations]
         self._times: dict[tuple[str, str], ShaderTime] | None = None
         self._unread: Pending | None = None  # Its outputs are in the read-back buffer.
         self._seconds = dict.fromkeys(("GPU submitting", "GPU encoding ahead", "GPU waiting"), 0.0)
@@ -144,6 +120,7 @@ class GpuBackend:
             device.close()
             raise
         self._device: Device | None = device
+        self._submitter = Submitter(device, plan, program)
         self.allocated_bytes = device.allocated_bytes
 
     def allocate_page(self, group: int) -> int:
@@ -201,8 +178,7 @@ class GpuBackend:
         self._check_step(chunks, logits, *counts)
         self._unread, self._images = None, image_rows(chunks)
         if counts != (self._n_rows, self._n_wanted):
-            self._ahead.clear()
-            self._spent.clear()
+            self._submitter.drop_ahead()
         (self._n_rows, self._n_wanted), self._logits = counts, logits
         device.write(self._program.layout.gpu_buffer, self._program.layout.pack(chunks))
         if self.state_bytes:
@@ -226,16 +202,13 @@ class GpuBackend:
         returned = dict.fromkeys(outputs, n_live)
         if program.logits_writer in range(start, stop) and self._n_wanted:
             returned[program.memory.logits] = self._n_wanted
-        piece = _Piece(start, stop, self._n_rows, self._n_wanted, tuple(returned.items()))
+        piece = Piece(start, stop, self._n_rows, self._n_wanted, tuple(returned.items()))
         for buffer, rows in inputs.items():
             self._write_rows(buffer, rows)
         if self._times is None:
-            recordings = self._spent[piece] = self._record(piece)
-            for commands in self._ahead.pop(piece, None) or map(device.replay, recordings):
-                device.submit(commands)
-            self.n_dispatches += sum(len(each.dispatches) for each in recordings)
+            self.n_dispatches += self._submitter.submit(piece)
         else:
-            self._run_timed(piece, self._times)
+            self.n_dispatches += self._submitter.submit_timed(piece, self._times)
         self._unread = Pending(self, piece, self._logits)
         self._seconds["GPU submitting"] += perf_counter() - started
         return self._unread
@@ -256,7 +229,7 @@ class GpuBackend:
     def close(self) -> None:
         device, self._device, self._unread = self._device, None, None
         if device and not is_forked():
-            self._ahead.clear()
+            self._submitter.drop_ahead()
             device.close()
 
     def _embed_with_images(self, embedded: Buffer) -> None:
@@ -281,9 +254,7 @@ class GpuBackend:
             return
         if n_bytes := sum(4 * n * row_stride(each.width) for each, n in piece.outputs):
             device.start_read(n_bytes)
-        while self._spent:
-            spent, recordings = self._spent.popitem()
-            self._ahead[spent] = list(map(device.replay, recordings))
+        self._submitter.encode_ahead()
         encoded = perf_counter()
         self._seconds["GPU encoding ahead"] += encoded - started
         take = partial(pending.take, logits=self._program.memory.logits)
@@ -293,59 +264,6 @@ class GpuBackend:
             take(memoryview(b""))
             self._unread = None
         self._seconds["GPU waiting"] += perf_counter() - encoded
-
-    def _record(self, piece: _Piece) -> list[Recording]:
-        """The piece's submissions. Those of the pieces that were used last are kept."""
-        recordings = self._recordings.pop(piece, None)
-        if recordings is None:
-            device = self._open()
-            *first, last = ([each[1:] for each in batch] for batch in self._batches(piece))
-            recordings = [*map(device.record, first), device.record(last, self._copies(piece))]
-            if len(self._recordings) == _MOST_RECORDED:
-                del self._recordings[next(iter(self._recordings))]
-        self._recordings[piece] = recordings
-        return recordings
-
-    def _run_timed(self, piece: _Piece, times: dict[tuple[str, str], ShaderTime]) -> None:
-        device = self._open()
-        for batch in self._batches(piece):
-            taken = device.time([each[1:] for each in batch])
-            for (index, dispatch, _), seconds in zip(batch, taken, strict=True):
-                key = self._labels[index], dispatch.shader.label
-                times.setdefault(key, ShaderTime()).add(dispatch, seconds)
-            self.n_dispatches += len(batch)
-        device.submit(device.encode((), self._copies(piece)))
-
-    def _batches(self, piece: _Piece) -> Iterator[list[tuple[int, Dispatch, int]]]:
-        """Each submission's dispatches, between their operation's index and their rows."""
-        program = self._program
-        batch: list[tuple[int, Dispatch, int]] = []
-        row_bytes = 0
-        for index in range(piece.start, piece.stop):
-            n_rows = piece.n_wanted if index >= program.first_wanted else piece.n_rows
-            if self._selects_rows and index == program.first_wanted and n_rows == piece.n_rows:
-                continue
-            if row_bytes > _SUBMISSION_ROW_BYTES:
-                yield batch
-                batch, row_bytes = [], 0
-            batch += [
-                (index, each, n_rows)
-                for each in program.dispatches[index]
-                if n_rows in each.row_counts and each.done_by < piece.start
-            ]
-            if n_rows > 1:
-                row_bytes += n_rows * program.read_bytes[index]
-        yield batch
-
-    def _copies(self, piece: _Piece) -> list[Copy]:
-        program = self._program
-        copies: list[Copy] = []
-        end = 0
-        for buffer, n_rows in piece.outputs:
-            if n_bytes := 4 * n_rows * row_stride(buffer.width):
-                copies.append((program.memory.buffer(buffer), 0, program.readback, end, n_bytes))
-                end += n_bytes
-        return copies
 
     def _check_step(
         self, chunks: Sequence[Chunk], logits: Rows, n_rows: int, n_wanted: int

@@ -83,7 +83,7 @@ class Guard:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
-            return self.check()
+            return self.check() if self._connection.is_lost else None
         import wgpu
 
         if not isinstance(error, wgpu.GPUError | MemoryError):

@@ -54,6 +54,8 @@ class Device:
         self._staging_bytes, self._staged_bytes = staging_bytes, 0
         self._readback = readback
         self._mapping: _core.GpuMapping | None = None  # a read that has not been finished
+        # An interrupt can lose `_mapping`, and a copy to a mapped buffer would abort the process.
+        self._may_be_mapped = False
         self._mapping_bytes = self._staged_before_mapping = 0
         self._running: deque[int] = deque()  # the submissions that may not have ended
         self._last_submission = self._mapping_submission = 0  # The open read waits for the second.
@@ -149,6 +151,8 @@ class Device:
             self._mapping_bytes, self._staged_before_mapping = n_bytes, self._staged_bytes
             self._mapping_submission = self._last_submission
             with self._guard:
+                self._unmap()
+                self._may_be_mapped = True
                 self._mapping = self._queue.map(self._buffers[self._readback], n_bytes)
 
     def finish_read(
@@ -157,6 +161,7 @@ class Device:
         """Wait, and lend the bytes to `take`. If stopped, return False and keep the read open."""
         mapping = self._mapping
         if mapping is None:
+            self._unmap()
             return True
         if not self._wait(mapping, self._mapping_submission, should_stop):
             return False
@@ -165,13 +170,10 @@ class Device:
             self._queue.wait(mapping, self._mapping_submission, 0)
         self._connection.is_lost |= self._queue.has_failed(mapping)
         with self._guard:
-            buffer = self._buffers[self._readback]
-            try:
-                self._mapping = None
-                if take:
-                    take(self._queue.view(buffer, self._mapping_bytes))
-            finally:
-                self._queue.unmap(buffer)
+            self._mapping = None
+            if take:
+                take(self._queue.view(self._buffers[self._readback], self._mapping_bytes))
+            self._unmap()
         self._staged_bytes -= self._staged_before_mapping
         return True
 
@@ -193,6 +195,12 @@ class Device:
             self._buffers.popitem()[1].destroy()
         with suppress(ResourceError):
             self.submit(self.encode(()))  # wgpu frees destroyed buffers as it submits
+
+    def _unmap(self) -> None:
+        if self._may_be_mapped:
+            self._guard.check()
+            self._queue.unmap(self._buffers[self._readback])
+            self._may_be_mapped = False
 
     def _wait(
         self, mapping: _core.GpuMapping | None, last: int, should_stop: Callable[[], bool]

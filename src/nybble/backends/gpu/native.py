@@ -7,12 +7,13 @@ another thread. Importing this module loads wgpu's library.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from wgpu import BufferUsage
+from wgpu import BufferUsage, GPUValidationError
 from wgpu.backends import wgpu_native
 from wgpu.backends.wgpu_native import ffi, lib
 from wgpu.backends.wgpu_native._api import libf  # These functions raise wgpu's errors.
@@ -149,7 +150,9 @@ class Queue:
         return memoryview(ffi.buffer(start, n_bytes))
 
     def unmap(self, buffer: Any) -> None:
-        libf.wgpuBufferUnmap(buffer._internal)
+        """The buffer may be mapped, on its way to that, or neither."""
+        with suppress(GPUValidationError):
+            libf.wgpuBufferUnmap(buffer._internal)
 
     def time(self, dispatches: NDArray[np.uint64]) -> list[float]:
         """Run up to MOST_TIMED dispatches, and return each one's seconds by the device's clock."""

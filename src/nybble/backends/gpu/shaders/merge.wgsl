@@ -57,4 +57,12 @@ fn main(
     if four.is_member.z { out[target_start.z + i] = merged.z; }
     if four.is_member.w { out[target_start.w + i] = merged.w; }
   }
+  for (var first = 0u; ROUNDS && first < 4u * QUADS; first += THREADS) {
+    let member = min((first + t) / QUADS, 3u);
+    let quad = (first + t) % QUADS;
+    let x = heads_at(4u * quad);
+    let own = vec4f(x[0][member], x[1][member], x[2][member], x[3][member]);
+    let is_live = first + t < 4u * QUADS && four.is_member[member];
+    round_quad(t, target_start[member] / 4u + quad, own, is_live);
+  }
 }
