@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from nybble.engine.checks import choice, show, whole_number
 from nybble.errors import OptionError
 from nybble.loading import check_options
+from nybble.machine.sizes import parse_bytes
 from nybble.quantize.outputs.awq import AwqOutput
 from nybble.quantize.outputs.base import Output
 from nybble.quantize.outputs.folder import GROUP_SIZES
@@ -22,6 +24,9 @@ _BITS = {f"int{bits}": bits for bits in GptqOutput.bit_widths}
 _QUANTS = {"gguf": QUANTS, "gptq": _BITS, "awq": [f"int{bits}" for bits in AwqOutput.bit_widths]}
 _DEFAULT_WINDOWS = 32
 _MAX_WINDOWS = 4096
+_STATED_TYPE = re.compile(
+    r"(?<![A-Z0-9])(I?Q\d_(?:[01]|K(?:_(?:XL|[SML]))?|X{0,2}S|NL|M)|(?:B?F16|F32)$)(?![A-Z0-9])"
+)
 
 
 @dataclass(frozen=True)
@@ -30,17 +35,19 @@ class QuantizeConfig:
     output: Path
     method: str
     format: str
-    quant: str
+    quant: str | None  # None with a size
     group: int | None
     calibration: Path | None
-    n_windows: int  # These windows are for calibration, so rtn has none.
+    n_windows: int  # These windows are for calibration, so rtn has none without a size.
     seed: int
     threads: int
     lora: str | None = None
+    size: int | None = None  # the most bytes that the file may have
 
     def new_output(self, source: Source) -> Output:
-        if self.format == "gguf":
-            return GgufOutput(source, self.quant)
+        """With a size, its types are still to be chosen."""
+        if self.quant is None or self.format == "gguf":
+            return GgufOutput(source, self.quant or "Q8_0")
         kind = AwqOutput if self.format == "awq" else GptqOutput
         return kind(source, _BITS[self.quant], self.group)
 
@@ -52,6 +59,7 @@ def read_config(
     method: str | None = None,
     format: str | None = None,
     quant: str | None = None,
+    size: str | None = None,
     group: int | None = None,
     calibration: str | None = None,
     windows: int | None = None,
@@ -62,9 +70,16 @@ def read_config(
     """None is a flag that was not given. Raises OptionError."""
     method = choice("--method", "best" if method is None else method, METHODS)
     if format is None:
-        format = _implied_format(method, quant, group)
+        format = _implied_format(method, quant, group) if size is None else "gguf"
     format = choice("--format", format, FORMATS)
-    _refuse_unused(method, format, group, calibration, windows, seed)
+    if size is not None and quant is not None:
+        raise OptionError("--size chooses the types itself. Leave out either --size or --quant.")
+    if size is not None and format != "gguf":
+        raise OptionError(
+            f"--size mixes types, which only a GGUF file can do. Leave --format {format} out."
+        )
+    reads_text = method != "rtn" or size is not None
+    _refuse_unused(reads_text, format, group, calibration, windows, seed)
     if group is not None and group not in GROUP_SIZES:
         raise OptionError(
             f"--group must be one of {', '.join(map(str, GROUP_SIZES))}, not {group}."
@@ -72,18 +87,22 @@ def read_config(
     if windows is None:
         windows = _DEFAULT_WINDOWS
     load_options = check_options(threads=threads, lora=lora)
+    path = _output_path(output, format)
+    if size is None:
+        quant = _default_quant(path, format) if quant is None else _choose_quant(quant, format)
     return QuantizeConfig(
         model=model,
-        output=_output_path(output, format),
+        output=path,
         method=method,
         format=format,
-        quant=_choose_quant(quant, format),
+        quant=quant,
         group=group,
         calibration=None if calibration is None else Path(os.path.expanduser(calibration)),
-        n_windows=0 if method == "rtn" else whole_number("--windows", windows, 1, _MAX_WINDOWS),
+        n_windows=whole_number("--windows", windows, 1, _MAX_WINDOWS) if reads_text else 0,
         seed=whole_number("--seed", seed or 0, 0, 2**64 - 1),
         threads=load_options.threads.count,
         lora=lora,
+        size=None if size is None else parse_bytes(size, "--size"),
     )
 
 
@@ -93,9 +112,21 @@ def _implied_format(method: str, quant: str | None, group: int | None) -> str:
     return "awq" if method != "gptq" and (quant or "int4").lower() == "int4" else "gptq"
 
 
-def _choose_quant(quant: str | None, format: str) -> str:
-    if quant is None:
-        return "Q4_K_M" if format == "gguf" else "int4"
+def _default_quant(output: Path, format: str) -> str:
+    """A file gets the type that its name states, as in model-Q8_0.gguf."""
+    if format != "gguf":
+        return "int4"
+    *_, stated = "Q4_K_M", *_STATED_TYPE.findall(output.name.upper().removesuffix(".GGUF"))
+    for name in (stated, f"{stated}_M"):
+        if name in QUANTS:
+            return name
+    raise OptionError(
+        f"The name {output.name} states the type {stated}, which nybble does not write. Name one "
+        f"of {', '.join(QUANTS)}, or give --size."
+    )
+
+
+def _choose_quant(quant: str, format: str) -> str:
     for name in _QUANTS[format]:
         if name.lower() == quant.lower():
             return name
@@ -104,7 +135,7 @@ def _choose_quant(quant: str | None, format: str) -> str:
 
 
 def _refuse_unused(
-    method: str,
+    reads_text: bool,
     format: str,
     group: int | None,
     calibration: str | None,
@@ -116,7 +147,7 @@ def _refuse_unused(
             "--group is for awq and gptq folders: GGUF's types have fixed groups. Leave it out."
         )
     for flag, value in (("--calibration", calibration), ("--windows", windows)):
-        if method == "rtn" and value is not None:
+        if not reads_text and value is not None:
             raise OptionError(
                 f"--method rtn does not calibrate. Leave {flag} out, or choose another method."
             )
