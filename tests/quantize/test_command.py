@@ -22,10 +22,16 @@ from nybble.reporting import progress
         ({"group": 64, "method": "gptq"}, ("gptq", "gptq", "int4")),
         ({"quant": "int3"}, ("best", "gptq", "int3")),
         ({"format": "gptq"}, ("best", "gptq", "int4")),
+        ({"output": "x-Q8_0.gguf"}, ("best", "gguf", "Q8_0")),
+        ({"output": "x.iq3_xxs.imatrix.GGUF"}, ("best", "gguf", "IQ3_XXS")),
+        ({"output": "x_bf16_q5_k.gguf"}, ("best", "gguf", "Q5_K_M")),
+        ({"output": "seq2_small-f16-tuned.gguf"}, ("best", "gguf", "Q4_K_M")),
+        ({"output": "x-Q8_0.gguf", "quant": "Q4_0"}, ("best", "gguf", "Q4_0")),
+        ({"output": "x-Q4_K_XL.gguf", "size": "9GB"}, ("best", "gguf", None)),
     ],
 )
 def test_flags_imply_the_rest(flags, chosen):
-    config = read_config("model", "out", **flags)
+    config = read_config(**{"model": "model", "output": "out"} | flags)
     assert (config.method, config.format, config.quant) == chosen
 
 
@@ -39,6 +45,12 @@ def test_flags_imply_the_rest(flags, chosen):
         ({"format": "gguf", "quant": "int4"}, "does not fit the gguf format"),
         ({"format": "awq", "quant": "Q4_0"}, "does not fit the awq format"),
         ({"format": "awq", "quant": "int8"}, r"awq takes int4\.$"),
+        ({"output": "x-Q4_K_S.gguf"}, "states the type Q4_K_S"),
+        ({"output": "x-f16.gguf"}, "states the type F16"),
+        ({"size": "9GB", "quant": "Q4_0"}, "either --size or --quant"),
+        ({"size": "9GB", "format": "awq"}, "only a GGUF file"),
+        ({"size": "9GB", "group": 64}, "--group is for awq and gptq"),
+        ({"size": "9,5GB"}, "--size must be"),
         ({"group": 48}, "--group must be one of 128, 64, 32"),
         ({"method": "fast"}, "--method must be"),
         ({"windows": 0}, "--windows must be"),

@@ -14,6 +14,7 @@ from nybble.quantize.source import Part
 LETTERS = {
     **{"8": "Q8_0", "6": "Q6_K", "5": "Q5_K", "4": "Q4_K", "3": "Q3_K", "n": "IQ4_NL"},
     **{"a": "Q4_0", "b": "Q4_1", "c": "Q5_0", "d": "Q5_1", "f": None},
+    **{"2": "Q2_K", "x": "IQ4_XS", "s": "IQ3_S", "t": "IQ3_XXS", "u": "IQ2_S"},
 }
 # What `llama-quantize --dry-run --imatrix` lists for models of these shapes: a letter for each
 # layer, or one for all.
@@ -26,6 +27,11 @@ llama    Q4_K_M  6     4   4    66446446446446666  66446446446446666
 llama    Q4_0    6     a   a    a                  bbaaaaaaaaaaaaaaa
 llama    IQ4_NL  6     n   n    5                  n
 llama    Q3_K_M  6     3   4    55444444444444444  54444444444444444
+llama    IQ4_XS  6     x   x    5                  x
+llama    IQ3_S   6     s   s    4                  s
+llama    IQ3_XXS 5     t   s    4                  t
+llama    Q2_K    6     2   3    4                  3
+llama    IQ2_M   5     u   s    4                  ssuuuuuuuuuuuuuuu
 narrow   Q8_0    8     8   8    8                  f
 narrow   Q6_K    8     8   8    8                  f
 narrow   Q5_K_M  8     d   d    88dd8dd8dd8dd8888  f
@@ -33,6 +39,11 @@ narrow   Q4_K_M  8     c   c    88cc8cc8cc8cc8888  f
 narrow   Q4_0    8     a   a    a                  f
 narrow   IQ4_NL  8     n   n    n                  f
 narrow   Q3_K_M  8     a   c    ddccccccccccccccc  f
+narrow   IQ4_XS  8     n   n    n                  f
+narrow   IQ3_S   8     n   n    n                  f
+narrow   IQ3_XXS 8     n   n    n                  f
+narrow   Q2_K    8     a   a    a                  f
+narrow   IQ2_M   8     n   n    n                  f
 experts  Q8_0    8     8   8    8                  8
 experts  Q6_K    6     6   6    8                  6
 experts  Q5_K_M  6     5   5    8                  556
@@ -40,6 +51,11 @@ experts  Q4_K_M  6     4   5    8                  446
 experts  Q4_0    6     a   a    8                  a
 experts  IQ4_NL  6     n   5    8                  n
 experts  Q3_K_M  6     3   5    8                  4
+experts  IQ4_XS  6     x   5    8                  x
+experts  IQ3_S   6     s   5    8                  s
+experts  IQ3_XXS 5     t   5    8                  t
+experts  Q2_K    6     2   5    8                  3
+experts  IQ2_M   5     u   5    4                  u
 falcon   Q8_0    8     8   8    8                  8
 falcon   Q6_K    8     6   6    6                  6
 falcon   Q5_K_M  8     5   5    66556556556556666  66556556556556666
