@@ -20,14 +20,12 @@ from nybble import LLM
 from nybble.checkpoints import open_checkpoint
 from nybble.checkpoints.fields import Fields
 from nybble.cli.facts import gather_facts
-from nybble.errors import CheckpointError, NybbleError, UnsupportedError
+from nybble.errors import CheckpointError, NybbleError
 from nybble.loading import check_options, resolve_config
 from nybble.models import build_plan, describe, describe_config
 from nybble.models.blocks.attention import Attention
 from nybble.models.operations import Embed, EmbedStored, Experts, Gate, Norm, Scale, ScaleByPosition
 from nybble.models.summary import summarize_layers
-from nybble.quantize.outputs.gguf import GgufOutput
-from nybble.quantize.source import read_source
 
 pytestmark = pytest.mark.slow
 
@@ -227,9 +225,3 @@ def test_divisors_that_are_not_gemma_4s_are_named(case, tmp_path):
     )
     with pytest.raises(CheckpointError, match=r"rope_freqs\.weight must hold 16 numbers"):
         describe(open_checkpoint(path))
-
-
-@pytest.mark.parametrize("name", [name for name in RELATIVES if name != "mistral small 3"])
-def test_the_quantizer_names_what_it_cannot_write_as_gguf(case, name):
-    with pytest.raises(UnsupportedError, match=r"quantizer does not support|the architecture"):
-        GgufOutput(read_source(open_checkpoint(case(name).folder)), "Q8_0")

@@ -1,6 +1,7 @@
 """A GGUF file is the model that it was made from, or is refused."""
 
 import json
+from importlib import metadata
 
 import gguf
 import numpy as np
@@ -61,7 +62,7 @@ REFUSED = [
     (WRITTEN["gemma2"] | {"tie_word_embeddings": False}, "tie_word_embeddings of false"),
     (WRITTEN["gemma3"] | {"sliding_window_pattern": 2}, "layers with a sliding window"),
     (CONFIGS["mpt clipped"], "scale of attention scores"),
-    (CONFIGS["falcon serial"], "parallel_attn"),
+    (CONFIGS["falcon serial"] | {"bias": False}, "parallel_attn"),
     (CONFIGS["falcon 7b"] | {"bias": True}, "biases beyond those of Q, K and V for falcon"),
     (CONFIGS["qwen3_moe mixed"], "experts in only some layers"),
     (CONFIGS["qwen3_moe"] | {"norm_topk_prob": False}, "norm_topk_prob"),
@@ -147,7 +148,9 @@ def test_a_gguf_source_keeps_its_keys_and_names(tmp_path):
     path = write_q8_0(tiny_gguf(tmp_path / "parts.gguf", split=9, **options), tmp_path / "out.gguf")
     uint32 = [gguf.GGUFValueType.UINT32]
     changed = {"general.file_type": (uint32, 7), "general.quantization_version": (uint32, 2)}
-    assert typed_keys(path) == typed_keys(whole) | changed
+    text = [gguf.GGUFValueType.STRING]
+    changed["general.quantized_by"] = (text, f"nybble {metadata.version('nybble')}")
+    assert typed_keys(path) == typed_keys(whole) | changed | {"quantize.method": (text, "rtn")}
     before, after = (
         {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(file).tensors}
         for file in (whole, path)

@@ -31,16 +31,14 @@ def write_q8_0(model, path):
 
     def matrix(part):
         tensor = source.matrices[part]
-        dtype = {"F32": "<f4", "F16": "<f2"}[tensor.encoding]
-        blocks = tensor.read_rows(0, tensor.shape[0]).view(dtype).reshape(tensor.shape[0], -1, 32)
+        blocks = tensor.to_float32().reshape(tensor.shape[0], -1, 32)
         scales = 2 ** np.ceil(np.log2(np.abs(blocks).max(axis=2).clip(1e-3).astype("f8") / 127))
         codes = np.rint(blocks / scales[..., None] + 128).astype("uint8").reshape(tensor.shape)
         return Coded(output.grid(part), codes, {"scales": scales.astype("float16")})
 
     reported = []
     output.write(path, SimpleNamespace(matrix=matrix, vector=source.vectors.get), reported.append)
-    assert sum(reported) == path.stat().st_size
-    assert abs(output.n_bytes - sum(reported)) < 20_000  # it leaves out the names
+    assert sum(reported) == path.stat().st_size == output.n_bytes
     return path
 
 

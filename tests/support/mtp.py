@@ -30,7 +30,7 @@ class MtpModel:
     The MTP layer's block and last norm are those that end `donor`, another model of the family.
     """
 
-    def __init__(self, family, root):
+    def __init__(self, family, root, **changes):
         self.family, self.folder, self.donor = family, root / "model", root / "donor"
         self.gguf = root / "model.gguf"
         draw, n_streams = Draw(5), 4 if family == "qwen4" else 1
@@ -40,7 +40,8 @@ class MtpModel:
         if family == "glm":
             self._write_glm()
         else:
-            self._write_qwen(*_WRITERS[family])
+            *writers, config = _WRITERS[family]
+            self._write_qwen(*writers, config | changes)
 
     def _write_qwen(self, write_folder, write_file, config):
         stored, converted = {}, {}

@@ -15,6 +15,8 @@ from nybble.errors import CheckpointError, UnsupportedError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+CARD = "README.md"
+LICENCE_FILE = re.compile(r"((MODEL_)?LICEN[CS]E|NOTICE|USE_POLICY)([-_]\w+)?(\.(txt|md))?", re.I)
 
 _ARCHIVE = re.compile(r"(pytorch_model|gptq_model).*\.bin|.*\.pth?")
 _NOT_WEIGHTS = re.compile(r"adapter_model|optimizer|scheduler|scaler|rng_state")  # from training

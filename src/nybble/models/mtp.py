@@ -89,14 +89,14 @@ class MtpPlan:
     hidden: Buffer
 
 
-def build_mtp_plan(spec: Spec, checkpoint: Checkpoint, model: Plan, context: int) -> MtpPlan | None:
+def build_mtp_plan(
+    spec: Spec, checkpoint: Checkpoint, model: Plan, context: int, weights: Weights | None = None
+) -> MtpPlan | None:
     """None if the checkpoint has no such layer. It raises what `build_plan` does."""
     if spec.architecture not in _NAMES:
         return None
-    names, weights = (
-        _NAMES[spec.architecture][checkpoint.format == "gguf"],
-        Weights(checkpoint, spec.names),
-    )
+    names = _NAMES[spec.architecture][checkpoint.format == "gguf"]
+    weights = weights or Weights(checkpoint, spec.names)
     stems = [stem.format(spec.n_layers) for stem in names.projections]
     attending = [layer for layer in spec.layers if layer.blocks(Attention)]
     if not attending or not weights.has(f"{stems[0]}.weight"):
@@ -133,9 +133,9 @@ def _emit_norms(
     """All streams share the embedding's norm, and each has its own for the hidden state."""
     width, weights = builder.residual.width, builder.weights
     n_streams = joined.width // (2 * width)
-    stored = np.empty((n_streams, 2, width), np.float32)
-    stored[:, 0] = weights.vector(f"{names[0]}.weight", width)
-    stored[:, 1] = weights.flattened(f"{names[1]}.weight", n_streams, width).reshape(-1, width)
+    embedding = weights.vector(f"{names[0]}.weight", width)
+    hidden = weights.flattened(f"{names[1]}.weight", n_streams, width).reshape(-1, width)
+    stored = np.stack(np.broadcast_arrays(embedding, hidden), axis=1)
     weight = stored.ravel() + np.float32(like.offset)
     builder.add(Norm(joined, joined, "rms", weight, None, like.epsilon, n_groups=2 * n_streams))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,6 +37,14 @@ class DynamicRopeScaling:
     frequencies: Callable[[int], Vector] = field(compare=False)  # for a longer context
 
 
+class Ramp(NamedTuple):
+    """The settings of YaRN, apart from its factor."""
+
+    length: int
+    turns: tuple[float, float]  # beta_fast and beta_slow
+    truncate: bool
+
+
 @dataclass(frozen=True)
 class RopeSpec:
     kind: str  # the scaling, for display
@@ -45,6 +54,9 @@ class RopeSpec:
     magnitude: float = 1.0
     dynamic: DynamicRopeScaling | None = None
     reach: int = 0  # the length that the scaling is meant for, if it states one
+    # A linear scaling or YaRN got the frequencies from these, which a writer of files needs.
+    factor: float = field(default=1.0, compare=False)
+    ramp: Ramp | None = field(default=None, compare=False)
 
 
 def plain_rope(theta: float, size: int, *, adjacent: bool = False) -> RopeSpec:
@@ -102,7 +114,8 @@ def rope_from_section(
     if kind == "yarn" and "short_factor" in section:  # as in the first configs of Phi-3
         kind = "longrope"
     if kind == "linear":
-        rope = divided(rope, kind, read_factor(section, "factor"))
+        factor = read_factor(section, "factor")
+        rope = replace(divided(rope, kind, factor), factor=factor)
     elif kind == "dynamic":
         rope = _dynamic(rope, section, context)
     elif kind == "proportional":
@@ -179,7 +192,9 @@ def ramped(rope: RopeSpec, fields: Fields, prefix: str, factor: float, length: i
     )
     truncate = fields.flag(f"{prefix}truncate", True)
     values = frequencies.yarn(_vector(rope), rope.theta, factor, turns, length, truncate=truncate)
-    rope = _changed(rope, "yarn", values)
+    rope = replace(
+        _changed(rope, "yarn", values), factor=factor, ramp=Ramp(length, turns, truncate)
+    )
     return replace(rope, magnitude=yarn_magnitude(factor), reach=int(length * factor))
 
 

@@ -85,16 +85,22 @@ class Spec:
 
 
 def build_plan(
-    spec: Spec, checkpoint: Checkpoint, context: int | None = None, *, predictors: bool = True
+    spec: Spec,
+    checkpoint: Checkpoint,
+    context: int | None = None,
+    *,
+    predictors: bool = True,
+    weights: Weights | None = None,
 ) -> Plan:
     """Vectors are copied, and matrices stay views of the checkpoint's files.
 
     `context` settles a RoPE scaling that depends on the length; the default needs no scaling.
     Without `predictors`, any that the model has are left out, and every neuron is computed.
+    `weights` hands out the tensors in the checkpoint's place.
     Raises CheckpointError for a tensor that is missing or of the wrong shape, and
     UnsupportedError for one that is left over or of a type that no kernel reads.
     """
-    weights = Weights(checkpoint, spec.names)
+    weights = weights or Weights(checkpoint, spec.names)
     context = context or spec.default_context
     builder = PlanBuilder(weights, spec.width, context, predictors=predictors)
     table, head = weights.embedding_and_head(

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from nybble.checkpoints import Checkpoint, Tensor
+from nybble.checkpoints.tensor import from_floats
 from nybble.errors import UnsupportedError
 from nybble.models import build_plan, describe
 from nybble.models import operations as ops
@@ -17,6 +20,7 @@ from nybble.models.mtp import build_mtp_plan
 from nybble.models.operations import Buffer, Operation, Vector
 from nybble.models.plan import Plan, live_buffers
 from nybble.models.spec import Spec
+from nybble.quantize.expert_scales import apply_expert_scales
 from nybble.quantize.value_heads import tile_value_heads
 
 # The formats of folders hold models that have only these operations.
@@ -58,7 +62,7 @@ class Source:
     plan: Plan
     matrices: dict[Part, Tensor]  # [n_out, n_in], with rows in the order that the Plan reads
     vectors: dict[Part, Vector]  # as the Plan applies them, so with any norm's offset added
-    mtp: Plan | None = None
+    mtp: tuple[Operation, ...] = ()  # those of the MTP layer
 
     def part_of(self, values: Tensor | Vector) -> Part:
         """For a weight of `plan` or `mtp`."""
@@ -85,18 +89,29 @@ def read_source(checkpoint: Checkpoint) -> Source:
     spec = describe(checkpoint)
     if spec.pooler:
         raise UnsupportedError(f"The quantizer cannot write a model for {spec.purpose}. {_FIX}")
-    plan = build_plan(spec, checkpoint)  # This checks the tensors before any is reordered.
-    tiled, reordered = tile_value_heads(spec, checkpoint)
+    scaled = apply_expert_scales(spec, checkpoint)
+    plan = build_plan(spec, scaled)  # This checks the tensors before any is reordered.
+    tiled, reordered = tile_value_heads(spec, scaled)
     if tiled is not spec:
         plan = build_plan(tiled, reordered)
-    mtp = build_mtp_plan(spec, checkpoint, plan, spec.default_context)
-    source = Source(checkpoint, spec, plan, {}, {}, mtp and mtp.plan)
+    source = Source(checkpoint, spec, plan, {}, {}, _mtp_operations(spec, scaled, plan))
     seen: set[int] = set()
     _add(source, None, "", [*source.operations(-1), *source.operations(spec.n_layers)], seen)
     for layer in range(spec.n_layers):
         _add(source, layer, "", source.operations(layer), seen)
-    _add(source, None, "mtp_", mtp.plan.operations if mtp else (), seen)
+    _add(source, None, "mtp_", source.mtp, seen)
     return source
+
+
+def _mtp_operations(spec: Spec, checkpoint: Checkpoint, model: Plan) -> tuple[Operation, ...]:
+    """Qwen4's folders have a matrix for each half of the layer's input, and GGUF one for both."""
+    mtp = build_mtp_plan(spec, checkpoint, model, spec.default_context)
+    match operations := mtp.plan.operations if mtp else ():
+        case embed, norm, ops.HeadLinear() as first, ops.HeadLinear() as second, ops.Scale(), *rest:
+            halves = [each.heads[0].to_float32() for each in (first, second)]
+            joined = from_floats(first.heads[0].name, np.hstack(halves))
+            return embed, norm, replace(first, heads=(joined,) * len(first.heads)), *rest
+    return operations
 
 
 def _add(
@@ -114,12 +129,10 @@ def _add(
             number = f"_{counts[role, expert]}" if counts[role, expert] > 1 else ""
             name = name or type(operation).__name__.lower()
             part = Part(layer, f"{prefix}{name}{number}{dot}{kind}", expert)
-            if not isinstance(values, Tensor):
-                source.vectors[part] = values
-            elif values.is_float and values.row_scales is not None:
-                raise _lacks("float experts with a tensor of scales")
-            else:
+            if isinstance(values, Tensor):
                 source.matrices[part] = values
+            else:
+                source.vectors[part] = values
 
 
 def _numbered_weights(operation: Operation) -> Iterator[tuple[str, Tensor | Vector, int | None]]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from nybble.checkpoints.fields import Fields
 from nybble.models.limits import MAX_HEAD_SIZE
 from nybble.models.operations import Buffer, Vector
 from nybble.models.rope import read_theta
@@ -58,7 +59,8 @@ class Qwen(ImageFamily):
             )
         )
         self.colours, self.resample = read_colours(processor), read_filter(processor, BICUBIC)
-        self.rope_sections = _read_sections(files)
+        _, for_rows, for_columns, *_ = read_sections(files.text)
+        self.rope_sections = for_rows, for_columns
 
     def lay_out(self, size: Size, most_tokens: int) -> list[str | View]:
         unit, n_pixels = self._patch_size * self._merge_side, size[0] * size[1]
@@ -133,15 +135,16 @@ class Qwen(ImageFamily):
         return builder.embed_patches(kernel, builder.vector(f"{stem}.bias", width))
 
 
-def _read_sections(files: TowerFiles) -> tuple[int, int]:
-    text, key = files.text, "rope.dimension_sections"
+def read_sections(text: Fields) -> list[int]:
+    """How many of RoPE's pairs turn with time, with rows and with columns."""
+    key = "rope.dimension_sections"
     if key not in text:
         text = text.section("rope_scaling" if "rope_scaling" in text else "rope_parameters")
         key = "mrope_section"
     sections = text.integers(key, least=0, most=MAX_HEAD_SIZE) or [11, 11, 10]
     if len(sections) < 3:
         raise text.invalid(key, "three numbers")
-    return sections[1], sections[2]
+    return sections
 
 
 def _stretch(table: Vector, length: int, axis: int) -> Vector:

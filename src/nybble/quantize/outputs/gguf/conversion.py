@@ -2,83 +2,83 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from nybble.checkpoints import Tensor
+from nybble.checkpoints import Checkpoint, Tensor
 from nybble.checkpoints.generation import sampling_metadata
-from nybble.errors import UnsupportedError
+from nybble.checkpoints.tensor import from_floats
+from nybble.errors import CheckpointError, UnsupportedError
 from nybble.models import describe
-from nybble.models.blocks.attention import Attention
+from nybble.models.architectures import FROM_GGUF
 from nybble.models.ollama import with_usual_keys
-from nybble.models.operations import Vector
-from nybble.models.rope_gguf import GGUF_DIVISORS, GGUF_LONGROPE
 from nybble.models.spec import Spec
 from nybble.quantize.outputs.gguf import settings, traits
+from nybble.quantize.outputs.gguf.loadable import unloadable_trait
+from nybble.quantize.outputs.gguf.markers import marking_tensors
 from nybble.quantize.outputs.gguf.refusals import inexpressible
 from nybble.quantize.outputs.gguf.vocabulary import tokenizer_keys
-from nybble.quantize.source import Part, Source
+from nybble.quantize.source import Source
 from nybble.reporting import say_once
 
 _ABOUT_THE_OLD_FILE = ("split.", "quantize.", "general.alignment")
+# Early files have a tensor for each expert, where llama.cpp now wants stacks. The MTP layer's own
+# embedding and head repeat the model's.
+_NOT_KEPT = re.compile(r".*\.(ffn_[a-z]+\.\d+|nextn\.(embed_tokens|shared_head_head))\.weight")
+_MTP_TENSOR = re.compile(r"(model\.)?mtp\.")
 
 
 class Conversion(NamedTuple):
-    metadata: dict[str, Any]
-    divisors: dict[str, Vector]  # RoPE's tensors
-    spec: Spec  # as a reader of the file will see it
+    checkpoint: Checkpoint  # the file's keys, and the tensors that its reader looks for
+    spec: Spec  # as that reader will see it
+    copies: dict[str, Tensor]  # These go in as they are, unless the Plan reads them.
 
 
 def convert(source: Source) -> Conversion:
     """Raises UnsupportedError, naming what GGUF cannot express."""
-    checkpoint = source.checkpoint
-    architecture = settings.architecture_of(source.spec)
-    if architecture not in settings.WRITTEN:
-        raise UnsupportedError(
-            f"{checkpoint.name} cannot be written as GGUF, since nybble does not write the "
-            f"architecture {architecture}. Write it in the AWQ or GPTQ format instead."
-        )
-    if any(part.factors is not None for step in source.plan.linears for part in step.projections):
+    checkpoint, is_gguf = source.checkpoint, source.checkpoint.format == "gguf"
+    projections = (each for linear in source.plan.linears for each in linear.projections)
+    if any(each.role == "up" and each.factors is not None for each in projections):
         raise inexpressible(checkpoint, "scales on the activation function (act.scales)")
-    conversion = _from_file(source) if checkpoint.format == "gguf" else _from_folder(source)
-    is_gguf = checkpoint.format == "gguf"
-    conversion.metadata.update(sampling_metadata(checkpoint.sampling_defaults, is_gguf=is_gguf))
-    return conversion
+    target, spec, copies = _from_file(source) if is_gguf else _from_folder(source)
+    sampling = sampling_metadata(checkpoint.sampling_defaults, is_gguf=is_gguf)
+    return Conversion(replace(target, config={**target.config, **sampling}), spec, copies)
 
 
 def _from_file(source: Source) -> Conversion:
-    config, tensors = with_usual_keys(source.checkpoint.config), source.checkpoint.tensors
-    return Conversion(
-        {key: value for key, value in config.items() if not key.startswith(_ABOUT_THE_OLD_FILE)},
-        {
-            name: tensors[name].to_float32()
-            for name in (GGUF_DIVISORS, *GGUF_LONGROPE)
-            if name in tensors
-        },
-        source.spec,
-    )
+    config = with_usual_keys(source.checkpoint.config)
+    metadata = {k: value for k, value in config.items() if not k.startswith(_ABOUT_THE_OLD_FILE)}
+    tensors = {n: each for n, each in source.checkpoint.tensors.items() if not _NOT_KEPT.match(n)}
+    target = replace(source.checkpoint, config=metadata, tensors=tensors)
+    return Conversion(target, describe(target), tensors)
 
 
 def _from_folder(source: Source) -> Conversion:
     checkpoint = source.checkpoint
+    architecture = settings.architecture_of(source.spec)
+    if architecture not in FROM_GGUF:
+        raise UnsupportedError(
+            f"{checkpoint.name} cannot be written as GGUF, since llama.cpp lacks the architecture "
+            f"{architecture}. Write it in the AWQ or GPTQ format instead."
+        )
+    if trait := unloadable_trait(source, architecture):
+        raise inexpressible(checkpoint, f"{trait} for {architecture}")
     spec, left_out = settings.shorten(source.spec)
-    architecture = settings.architecture_of(spec)
     metadata = {
         "general.architecture": architecture,
         "general.type": "model",
         "general.name": checkpoint.name.encode(errors="replace").decode(),
         **settings.model_keys(source, spec),
     }
-    divisors = settings.rope_divisors(spec)
-    target = _read_back(source, metadata, divisors)
-    if target.known_context:  # Readers would take the model for one whose window was left out.
+    divisors = {name: from_floats(name, v) for name, v in settings.rope_divisors(spec).items()}
+    tensors = marking_tensors(source, architecture) | divisors
+    target = replace(checkpoint, format="gguf", config=metadata, tensors=tensors)
+    read_back = _read_back(target)
+    if read_back.known_context:  # Readers would take the model for one whose window was left out.
         metadata[f"{architecture}.attention.sliding_window"] = 0
-        target = _read_back(source, metadata, divisors)
-    has_head = Part(None, "head") in source.matrices
-    trait = traits.lost_trait(spec, target)
-    if trait := trait or traits.unloadable_trait(source.spec, architecture, has_head=has_head):
+        read_back = _read_back(target)
+    if trait := traits.lost_trait(spec, read_back):
         raise inexpressible(checkpoint, f"{trait} for {architecture}")
     metadata |= tokenizer_keys(checkpoint, architecture, spec.n_vocab)
     if left_out:
@@ -87,19 +87,14 @@ def _from_folder(source: Source) -> Conversion:
             f"a context of {spec.context:,} tokens, within which nothing changes. For more, write "
             "the AWQ or GPTQ format."
         )
-    return Conversion(metadata, divisors, target)
+    if not source.mtp and any(map(_MTP_TENSOR.match, checkpoint.tensors)):
+        say_once(f"nybble does not run {checkpoint.name}'s MTP layer, so the file goes without it.")
+    return Conversion(target, read_back, divisors)
 
 
-def _read_back(source: Source, metadata: dict[str, Any], divisors: dict[str, Vector]) -> Spec:
-    """With the few tensors that the readers look at."""
-    layer, embedding = source.spec.layers[0], source.matrices[Part(None, "embedding")]
-    tensors = {
-        name: Tensor(name, "F32", (len(v),), v.view(np.uint8).reshape(1, -1, 4), lambda: None)
-        for name, v in divisors.items()
-    }
-    tensors["token_embd.weight"] = embedding
-    if isinstance(layer.blocks(Attention)[0].names.qkv, str):
-        tensors["blk.0.attn_qkv.weight"] = embedding
-    if layer.parallel and "ffn_norm" in layer.norms():
-        tensors["blk.0.attn_norm_2.weight"] = embedding
-    return describe(replace(source.checkpoint, format="gguf", config=metadata, tensors=tensors))
+def _read_back(target: Checkpoint) -> Spec:
+    try:
+        return describe(target)
+    except (CheckpointError, UnsupportedError) as error:
+        cause = str(error).removeprefix(f"{target.path}: ").partition(". ")[0]
+        raise inexpressible(target, f"a model whose {cause}") from error

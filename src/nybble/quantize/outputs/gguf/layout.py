@@ -2,64 +2,135 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nybble.checkpoints import Tensor
+from nybble.models import build_plan
 from nybble.models.blocks.attention import Attention
+from nybble.models.blocks.mamba2 import Mamba2
+from nybble.models.mtp import build_mtp_plan
+from nybble.models.operations import Linear, Operation, Vector
 from nybble.models.spec import Spec
-from nybble.quantize.source import Part, Source, stem_of
+from nybble.models.weights import Weights
+from nybble.quantize.outputs.gguf.conversion import Conversion
+from nybble.quantize.outputs.gguf.refusals import inexpressible
+from nybble.quantize.outputs.gguf.tracing import MismatchError, Origin, Rows, trace
+from nybble.quantize.source import Part, Source
 
-_STACKS = {"gate": "ffn_gate_exps", "up": "ffn_up_exps", "down": "ffn_down_exps"}
-_FUSED_ORDER = ("query", "key", "value", "gate", "up")
+
+class Piece(NamedTuple):
+    part: Part
+    rows: Rows  # where its rows lie in the tensor, counting straight through a stack
 
 
 @dataclass(frozen=True)
 class GgufTensor:
+    """A matrix or a stack of them. Rows that no piece covers are zeros."""
+
     name: str
-    parts: tuple[Part, ...]  # one after another
     shape: tuple[int, ...]
-    row_order: NDArray[np.intp] | None  # of a lone part, if the file's differs
+    pieces: tuple[Piece, ...]  # in the order of their first rows
+    keeps_floats: bool
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return tuple(piece.part for piece in self.pieces)
 
 
-def list_entries(source: Source, target: Spec) -> list[GgufTensor]:
-    """Under the names that `target` reads, in llama-quantize's order."""
-    groups: dict[str, list[Part]] = {}
-    for part in [*source.matrices, *source.vectors]:
-        groups.setdefault(_name(part, target), []).append(part)
-    entries = [_entry(source, target, name, parts) for name, parts in groups.items()]
-    return sorted(entries, key=_place)
+class Layout:
+    """Raises UnsupportedError for a weight that the file would have no place for."""
+
+    def __init__(self, source: Source, conversion: Conversion) -> None:
+        self._source, self._target = source, conversion.spec
+        checkpoint = conversion.checkpoint
+
+        def read(weights: Weights) -> Sequence[Operation]:
+            spec, context = self._target, self._target.default_context
+            plan = build_plan(spec, checkpoint, weights=weights)
+            mtp = build_mtp_plan(spec, checkpoint, plan, context, weights) if source.mtp else None
+            return (*plan.operations, *(mtp.plan.operations if mtp else ()))
+
+        operations = (*source.plan.operations, *source.mtp)
+        parts = {id(values): part for part, values in source.vectors.items()}
+        try:
+            found = trace(operations, read, checkpoint, self._target.names)
+            if lost := [parts[id(each)] for each in found.constants if id(each) in parts]:
+                raise MismatchError(lost[0].role)
+        except MismatchError as error:
+            architecture = checkpoint.config["general.architecture"]
+            what = f"this model's {error} for {architecture}"
+            raise inexpressible(source.checkpoint, what) from None
+        self._starts = found.starts
+        self._origins: list[tuple[Part | Vector | float, Origin]] = [
+            (parts.get(id(weight), weight), origin) for weight, origin in found.vectors
+        ]
+        shapes = {name: self._shape(name, shape) for name, shape in found.shapes.items()}
+        self.vector_shapes = {name: shapes[name] for name in found.starts}
+        pieces: dict[str, dict[Part, Piece]] = {}
+        for matrix, name, rows in found.matrices:
+            part = source.part_of(matrix)
+            pieces.setdefault(name, {})[part] = Piece(part, self._paired(part, rows))
+        floats = _float_parts(source, operations)
+        self.tensors = [
+            GgufTensor(
+                name,
+                shapes[name],
+                tuple(sorted(pieces[name].values(), key=lambda piece: np.min(piece.rows[:1]))),
+                floats.issuperset(pieces[name]),
+            )
+            for name in sorted(pieces, key=place_of)
+        ]
+
+    def vectors(self, read: Callable[[Part], Vector]) -> dict[str, Vector]:
+        """The values that make a reader's Plan apply those that `read` gives."""
+        stored = np.zeros(sum(map(prod, self.vector_shapes.values())), np.float32)
+        for weight, origin in self._origins:
+            if isinstance(weight, Part):
+                places = self._paired(weight, origin.places)
+                origin._replace(places=np.asarray(places)).store(read(weight), stored)
+            else:
+                origin.store(weight, stored)
+        shapes = self.vector_shapes
+        return {name: stored[at : at + prod(shapes[name])] for name, at in self._starts.items()}
+
+    def _shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """nybble reads several shapes of some tensors, and llama.cpp only one."""
+        if name.endswith((".ssm_a", ".ssm_d")) and self._target.blocks(Mamba2):
+            return prod(shape), 1
+        return shape
+
+    def _paired(self, part: Part, rows: Rows) -> Rows:
+        """Many architectures rotate adjacent rows of Q and K, where a folder pairs two halves."""
+        if part.layer is None or part.role.partition(".")[0] not in ("query", "key"):
+            return rows
+        ours, theirs = (_attention(spec, part.layer) for spec in (self._source.spec, self._target))
+        if not (ours.rope and theirs.rope) or ours.rope.adjacent == theirs.rope.adjacent:
+            return rows
+        return np.reshape(rows, (-1, ours.head_size // 2, 2)).swapaxes(1, 2).ravel()
 
 
-def _place(entry: GgufTensor) -> tuple[int, str]:
-    layer = entry.parts[0].layer
-    return -1 if layer is None else layer, entry.name
+def place_of(name: str) -> tuple[int, str]:
+    """A key that sorts tensors as llama-quantize does."""
+    layer = re.match(r"blk\.(\d+)\.", name)
+    return int(layer[1]) if layer else -1, name
 
 
-def _name(part: Part, target: Spec) -> str:
-    """Experts are always written as stacks, even if the source has a tensor for each."""
-    role, _, suffix = part.role.partition(".")
-    if part.expert is not None:
-        return f"{target.names.layer.format(part.layer)}{_STACKS[role]}.weight"
-    return f"{stem_of(target, part)}.{suffix or 'weight'}"
+def _attention(spec: Spec, layer: int) -> Attention:
+    return spec.layers[layer].blocks(Attention)[0]
 
 
-def _entry(source: Source, target: Spec, name: str, parts: list[Part]) -> GgufTensor:
-    if len(parts) > 1:
-        parts.sort(key=lambda part: part.expert or 0)
-        if parts[0].expert is None:
-            parts.sort(key=lambda part: _FUSED_ORDER.index(part.role.partition(".")[0]))
-    shapes = [
-        (source.matrices if part in source.matrices else source.vectors)[part].shape
-        for part in parts
+def _float_parts(source: Source, operations: Sequence[Operation]) -> set[Part]:
+    """The matrices that the engine would not round either, and learned positions."""
+    kept: list[Tensor] = [
+        matrix
+        for operation in operations
+        if isinstance(operation, Linear) and operation.keep_floats
+        for matrix in operation.matrices()
     ]
-    if parts[0].expert is not None:
-        return GgufTensor(name, tuple(parts), (len(parts), *shapes[0]), None)
-    n_rows, row_order = sum(shape[0] for shape in shapes), None
-    layer, role = parts[0].layer, parts[0].role.partition(".")[0]
-    if layer is not None and role in ("query", "key"):
-        ours, theirs = (spec.layers[layer].blocks(Attention)[0] for spec in (source.spec, target))
-        if ours.rope and theirs.rope and ours.rope.adjacent != theirs.rope.adjacent:
-            row_order = np.arange(n_rows).reshape(-1, 2, ours.head_size // 2).swapaxes(1, 2).ravel()
-    return GgufTensor(name, tuple(parts), (n_rows, *shapes[0][1:]), row_order)
+    return {Part(None, "positions"), *map(source.part_of, kept)}

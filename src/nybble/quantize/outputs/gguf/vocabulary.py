@@ -21,6 +21,11 @@ _PREFIX = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
 _NAMES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
+# llama.cpp's parser of chats sees these only if they are no control tokens.
+_GEMMA4_MARKUP = (
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>", '<|"|>'),
+)
 
 
 def tokenizer_keys(checkpoint: Checkpoint, architecture: str, n_vocab: int) -> dict[str, Any]:
@@ -39,13 +44,16 @@ def tokenizer_keys(checkpoint: Checkpoint, architecture: str, n_vocab: int) -> d
         kinds[token] = Kind.CONTROL if token in tokenizer.control_tokens else Kind.USER_DEFINED
     keys: dict[str, Any] = {"tokens": tokens, "token_type": kinds}
     sample = probes.sample_text(tokenizer, n_vocab)
+    merges = [" ".join(pair) for pair in model["merges"]]
     space = model["vocab"].get(SPACE_MARK)
     if space is not None and tokenizer.token_bytes(space) == b" ":
         keys |= _sentencepiece_keys(tokenizer, state, tokens, kinds)
+        if architecture == "gemma4":
+            keys |= {"model": "gemma4", "pre": "gemma4", "merges": merges}
+            kinds[[t for t, text in texts.items() if text in _GEMMA4_MARKUP]] = Kind.USER_DEFINED
     elif rule := probes.find_split_rule(backend, sample, architecture):
-        if not model["merges"]:
+        if not merges:
             raise inexpressible(checkpoint, "a byte-level tokenizer without merges")
-        merges = [" ".join(pair) for pair in model["merges"]]
         keys |= {"model": "gpt2", "pre": rule, "merges": merges, "clean_spaces": False}
         keys["add_space_prefix"] = False
     else:
