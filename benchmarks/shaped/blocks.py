@@ -36,6 +36,8 @@ TYPES = {
     "TQ1_0": Scales(52),
     "TQ2_0": Scales(64, is_signed=True),
     "MXFP4": Scales(),  # its scale is one byte, a power of two
+    "NVFP4": Scales(),  # it has four scales of one byte, in FP8
+    "Q1_0": Scales(),
 }
 
 
@@ -47,7 +49,8 @@ def block_tile(type_name: str, deviation: float) -> NDArray[np.uint8]:
     if type_name == "Q8_0":
         blocks[blocks == 128] = 0  # no quantizer writes -128
     sample = _with_scale(blocks[:256], type_name, 1)
-    return _with_scale(blocks, type_name, deviation / gguf.dequantize(sample, kind).std())
+    unit = 1 if type_name == "Q1_0" else gguf.dequantize(sample, kind).std()  # Its codes are signs.
+    return _with_scale(blocks, type_name, deviation / unit)
 
 
 def _with_scale(blocks: NDArray[np.uint8], type_name: str, mean: float) -> NDArray[np.uint8]:
@@ -61,6 +64,8 @@ def _with_scale(blocks: NDArray[np.uint8], type_name: str, mean: float) -> NDArr
         return blocks
     if type_name == "MXFP4":
         fields = np.rint(127 + np.log2(scales)).astype(np.uint8)
+    elif type_name == "NVFP4":
+        fields = np.rint(56 + 8 * np.log2(scales)).clip(1, 126).astype(np.uint8).repeat(4, 1)
     else:
         fields = (scales * ([1, offset] if offset else [1])).astype("<f2").view(np.uint8)
     blocks[:, at : at + fields.shape[1]] = fields

@@ -93,6 +93,18 @@ def _nf4(_group_size: int) -> Packing:
     return Packing(matrix, {"quant_method": "bitsandbytes", "load_in_4bit": True, **settings})
 
 
+def _fp8(_group_size: int) -> Packing:
+    """Codes of sizes from 1 to 2 have a scale for each block of 128 by 128."""
+    codes = (RNG.integers(256, size=N_FLOATS) & 0x87 | 0x38).astype(np.uint8)
+
+    def matrix(stem: str, n_out: int, n_in: int) -> Iterator[Entry]:
+        blocks = -(-n_out // 128), -(-n_in // 128)
+        yield tiled(f"{stem}.weight", (n_out, n_in), codes)._replace(dtype="F8_E4M3")
+        yield tiled(f"{stem}.weight_scale_inv", blocks, scale_tile(0.7 * n_in**-0.5, "<f4"))
+
+    return Packing(matrix, {"quant_method": "fp8", "weight_block_size": [128, 128]})
+
+
 def float_matrix(stem: str, n_out: int, n_in: int) -> Iterator[Entry]:
     yield floats(f"{stem}.weight", (n_out, n_in), n_in**-0.5)
 
@@ -102,5 +114,6 @@ PACKINGS: dict[str, Callable[[int], Packing]] = {  # from the group size
     **{f"gptq{bits}": partial(_gptq, bits) for bits in (2, 3, 4, 8)},
     "gptq4-act-order": partial(_gptq, 4, is_reordered=True),
     "nf4": _nf4,
+    "fp8": _fp8,
     "float16": lambda _group_size: Packing(float_matrix, {}),
 }

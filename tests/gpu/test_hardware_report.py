@@ -1,0 +1,61 @@
+"""The report that users run to tell us about their machines."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from nybble.checkpoints import open_checkpoint
+from nybble.models import build_plan, describe
+from nybble.models.architectures import FROM_CONFIG
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def find_benchmarks(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+
+
+def test_it_makes_a_model_of_every_family(tmp_path):
+    from benchmarks.hardware.families import CONFIGS, write_family
+
+    # These only wrap another family's text model.
+    wrappers = {FROM_CONFIG["idefics3"], FROM_CONFIG["mistral3"]}
+    covered = {FROM_CONFIG[name.split()[0]] for name in CONFIGS} | wrappers
+    assert [name for name in FROM_CONFIG if FROM_CONFIG[name] not in covered] == []
+    for name in CONFIGS:
+        write_family(name, tmp_path / name)
+        with open_checkpoint(tmp_path / name) as checkpoint:
+            assert build_plan(describe(checkpoint), checkpoint).operations
+
+
+def test_a_crash_and_a_hang_cost_only_their_own_rows():
+    from benchmarks.hardware.isolation import isolated
+
+    assert isolated(time.monotonic() + 60, os._exit, 3) == "the process ended with status 3"
+    assert isolated(time.monotonic() + 0.1, time.sleep, 600) == "out of time"
+    assert isolated(time.monotonic() + 60, int, "x").startswith("ValueError: ")
+
+
+def test_it_writes_one_report_and_leaves_nothing_else(adapter, tmp_path):
+    output = tmp_path / "report.md"
+    command = [sys.executable, "-m", "benchmarks.hardware", "-o", output, "--scratch", tmp_path]
+    command += ["--small", "--minutes", "60", "--cases", "Q4_0", "--parts", "accuracy", "dense"]
+    subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
+    report = output.read_text(encoding="utf-8")
+    assert "1 are right, 0 failed" in report
+    assert "Its speeds mean nothing" in report
+    for row in "all layers", "half the model", "1":
+        assert re.search(rf"^\| {row} \| [\d,.]+ \(.*%", report, re.MULTILINE)
+    assert "| Operation in decode | Shader |" in report
+    assert os.listdir(tmp_path) == ["report.md"]
+    again = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert "exists" in again.stderr
+    assert output.read_text(encoding="utf-8") == report
