@@ -98,7 +98,7 @@ def main() -> None:
                 print(line, file=file)
                 print(line, flush=True)
     except OSError as error:
-        raise SystemExit(f"Cannot write {error.filename}: {error.strerror}.") from None
+        raise SystemExit(f"Cannot write the report or its models: {error}.") from None
     except KeyboardInterrupt:
         raise SystemExit(f"Stopped. {arguments.output} has what was measured.") from None
     print(f"\nWrote {arguments.output}")

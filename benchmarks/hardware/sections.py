@@ -65,8 +65,8 @@ def accuracy(cases: Sequence[str], folder: Path, n_cores: int, deadline: float) 
 def gpu_speed(model: Model, work: Workload, bandwidth: float, deadline: float) -> Iterator[str]:
     runs = {"all layers": "all layers"}
     runs |= {f"{n} GB": n * 10**9 for n in _BUDGETS if n * 10**9 < model.n_bytes}
-    if len(runs) == 1:
-        runs["half the model"] = model.n_bytes // 2
+    if len(runs) == 1:  # A shrunk model fits every budget.
+        runs["2 layers"] = "2 layers"
     yield from ["", f"### The GPU, with {work.n_in} tokens in and {work.n_out} out"]
     yield from _header("Budget", "Prefill", "Decode", "Share of the bandwidth", "On the card")
     measured = {}

@@ -52,7 +52,7 @@ def test_it_writes_one_report_and_leaves_nothing_else(adapter, tmp_path):
     report = output.read_text(encoding="utf-8")
     assert "1 are right, 0 failed" in report
     assert "Its speeds mean nothing" in report
-    for row in "all layers", "half the model", "1":
+    for row in "all layers", "2 layers", "1":
         assert re.search(rf"^\| {row} \| [\d,.]+ \(.*%", report, re.MULTILINE)
     assert "| Operation in decode | Shader |" in report
     assert os.listdir(tmp_path) == ["report.md"]
