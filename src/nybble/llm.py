@@ -53,6 +53,7 @@ _LOAD_OPTIONS = (
     "lora",
     "device",
     "vram_budget",
+    "cpu_moe",
 )
 _SHORT_TEXT = 8192  # This many characters are tokenized without holding up an event loop.
 
@@ -92,6 +93,7 @@ class LLM:
         lora: Adapter | Mapping[str, Adapter] | None = None,
         device: str = "auto",
         vram_budget: int | str | None = None,
+        cpu_moe: bool | int = False,
         **unknown: Any,
     ) -> None:
         """Load a hub name, a folder or a GGUF file.
@@ -120,6 +122,8 @@ class LLM:
         device: "cpu", "gpu", or "auto", which is the CPU unless vram_budget is given.
         vram_budget: the most GPU memory to use, in bytes or as text such as "3.5GB", or else a
             count such as "20 layers". What does not fit runs on the CPU.
+        cpu_moe: with a GPU, True keeps all routed experts on the CPU, and a number keeps those of
+            so many first layers there.
         """
         # Its readers would double the time to import this class.
         from nybble.loading import check_options, load
@@ -144,6 +148,7 @@ class LLM:
             lora=lora,
             device=device,
             vram_budget=vram_budget,
+            cpu_moe=cpu_moe,
         )
         self._model = load(model, options)
 

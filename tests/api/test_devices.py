@@ -6,7 +6,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from support.tiny import tiny_llama
+from support.tiny import tiny_llama, tiny_mixtral
 
 from nybble import LLM, NybbleError, loading
 from nybble.backends.gpu import adapters
@@ -113,6 +113,36 @@ def test_inspect_places_without_the_extra(
     assert "baseline" in text
 
 
+@pytest.mark.parametrize(
+    ("flags", "n_on_gpu", "n_cpu_moe"),
+    [
+        ("-ngl 99 --n-cpu-moe 1", [0, 8], 1),
+        ("-ngl 99 -ncmoe 0", [8, 8], 0),
+        ("-ngl 99 -ncmoe 50", [0, 0], 2),
+        ("-ngl 1 -ncmoe 1", [0, 8], 0),  # The first layer is on the CPU anyway.
+        ("--device gpu --cpu-moe", [0, 0], 2),
+        ("--vram-budget 1GB -cmoe -ncmoe 1", [0, 0], 2),
+    ],
+)
+def test_cpu_moe_keeps_the_first_layers_experts_on_the_cpu(
+    tmp_path, no_extra, command, flags, n_on_gpu, n_cpu_moe
+):
+    start = ["inspect", tiny_mixtral(tmp_path / "m.gguf"), *flags.split()]
+    placement = json.loads(command(*start, "--json"))["gpu"]["placement"]
+    assert [each["n_on_gpu"] for each in placement["experts"]] == n_on_gpu
+    assert placement["n_cpu_moe"] == n_cpu_moe
+    assert placement["head_on_gpu"] == ("-ngl 1 " not in flags)
+    assert f"{n_on_gpu[0]} of 8 in layer" in command(*start)
+
+
+def test_cpu_moe_changes_nothing_without_a_gpu_or_without_experts(long_folder, no_extra, notices):
+    assert planned(long_folder, vram_budget="all layers", cpu_moe=True)["placement"]["whole"]
+    assert planned(long_folder, device="cpu", cpu_moe=2) is None
+    assert not notices()
+    assert planned(long_folder, cpu_moe=True) is None
+    assert "-ngl 99" in notices()[0]
+
+
 def test_no_layers_is_the_cpu(folder, command):
     assert json.loads(command("inspect", folder, "--json", "-ngl", 0))["gpu"] is None
 
@@ -127,6 +157,7 @@ def test_every_command_reads_the_flags(folder, command, tmp_path, name):
     }
     start = [name, folder, *more.get(name, [])]
     assert "not a number of layers" in command(*start, "-ngl", "-2", status=2)
+    assert "not in the range" in command(*start, "-cmoe", "-ncmoe", "-1", status=2)
     assert "Add a unit" in command(*start, "--vram-budget", 3500, status=2)
     if name != "run":  # it would read the tests' standard input first
         assert "Drop one" in command(*start, "-ngl", 1, "--vram-budget", 1, status=2)

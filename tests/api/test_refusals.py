@@ -85,6 +85,7 @@ BAD_LOAD_OPTIONS = {
         "1.5 layers",
         "layers",
     ],
+    "cpu_moe": [-1, 1.5, "all"],
     **{name: [1] for name in ("n_gpu_layers", "n_ctx")},
 }
 

@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 from server.talk import TEXT, ask, metric
 from support.live_server import live_server
+from support.mixtures import N_CHOSEN, N_EXPERTS, write_gguf_mixture
 from support.quantized import awq, gptq, write_tensors
 from support.quantized_cases import AWQ, GPTQ
-from support.tiny import edit_json, tiny_gguf, tiny_llama
+from support.tiny import edit_json, tiny_llama
 
 from nybble import LLM, _core
 from nybble.cli.facts import gather_facts
@@ -27,29 +28,8 @@ from nybble.measure.doctor import examine, write_report
 
 pytestmark = pytest.mark.slow
 
-N_EXPERTS, N_CHOSEN = 48, 4
 SIZES = {"hidden_size": 256, "intermediate_size": 512}
 TOKENS = np.random.default_rng(0).integers(256, size=90).tolist()
-
-
-def write_gguf_mixture(path, **options):
-    """26 MB of experts, in two sizes."""
-    rng = np.random.default_rng(0)
-
-    def stack(tensors):
-        for name in [name for name in tensors if "ffn_" in name and "norm" not in name]:
-            values = tensors.pop(name)
-            experts = np.broadcast_to(values, (N_EXPERTS, *values.shape))
-            tensors[name.replace(".weight", "_exps.weight")] = experts  # The blocks are random.
-            if "gate" in name:
-                router = rng.standard_normal((N_EXPERTS, 256), "float32")
-                tensors[name.replace(".weight", "_inp.weight")] = router
-
-    def kind(name):
-        return "F32" if "_inp" in name else "Q6_K" if name.startswith("blk.0.") else "Q4_K"
-
-    metadata = {"llama.expert_count": N_EXPERTS, "llama.expert_used_count": N_CHOSEN}
-    return tiny_gguf(path, kind=kind, metadata=metadata, edit=stack, **options)
 
 
 def write_folder_mixture(folder, packer, settings):
@@ -127,8 +107,6 @@ def test_a_dense_model_fits_its_budget_or_is_refused(folder):
         assert llm.generate("Hello", max_tokens=2).timings.expert_misses == 0
     with pytest.raises(OptionError, match="memory_budget must be"):
         LLM(folder, memory_budget="lots")
-    with pytest.raises(OptionError, match="only on the CPU"):
-        LLM(folder, memory_budget="1GB", device="gpu")
 
 
 def test_a_model_that_does_not_fit_streams_and_says_so(model, expected, monkeypatch, caplog):

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from support.gpu import adapter  # noqa: F401
 from support.mtp import FAMILIES, MtpModel
 from support.qwen3_5 import tiny_qwen3_5
 from support.reference import FLOAT_TOLERANCE, random_tokens, relative_error
@@ -150,5 +151,18 @@ def test_a_damaged_layer_is_refused_only_if_it_is_asked_for(models, tmp_path, no
 def test_asking_for_a_layer_that_cannot_run_is_refused(tmp_path):
     with pytest.raises(OptionError, match="has no MTP layer"):
         LLM(tiny_qwen3_5(tmp_path), speculate="mtp")
-    with pytest.raises(OptionError, match="only on the CPU"):
-        LLM(tmp_path, speculate="mtp", device="gpu")
+
+
+@pytest.mark.usefixtures("adapter")
+@pytest.mark.parametrize("share", ["all layers", "1 layers"])
+def test_the_layer_drafts_for_a_model_on_the_gpu(models, draft_lengths, guesses, share):
+    exact, runs = {"quant": "none", "activations": "float", "threads": 1, "context": 128}, []
+    for options in ({}, {"vram_budget": share}):
+        draft_lengths(3, 0, 1)
+        guesses.clear()
+        with LLM(models("qwen3_5").folder, speculate="mtp", **exact, **options) as llm:
+            tokens = llm.generate(PROMPT, max_tokens=8, **GREEDY).tokens
+        runs.append((tokens, np.array([logits for _, logits in guesses])))
+    (expected_tokens, expected), (tokens, logits) = runs
+    assert tokens == expected_tokens
+    assert relative_error(logits, expected) < FLOAT_TOLERANCE

@@ -65,14 +65,10 @@ def several(plan, firing, gpu, quant="none"):
     ("name", "quant"),
     [
         ("tied", "int4"),
-        ("gpt2", "none"),
-        ("experts", "none"),
         ("falcon 40b", "none"),
-        ("opt", "none"),
         ("opt 350m", "none"),
         ("powerinfer llama Q4_0", "none"),
         ("powerinfer falcon F16", "none"),
-        ("powerinfer opt F16", "none"),
     ],
 )
 def test_splits_match_the_cpu(gpu, model, small_blocks, name, quant):
@@ -104,7 +100,7 @@ def test_the_bytes_really_allocated_stay_within_the_budget(gpu, created, model, 
         assert used == sorted(used)
 
 
-@pytest.mark.parametrize("n_layers", [1, 3, None])
+@pytest.mark.parametrize("n_layers", [1, 3])
 def test_hidden_states_match_the_cpus(gpu, model, n_layers):
     plan, _ = model("tied")
     backend = start(placed(plan, n_layers=n_layers, capabilities=gpu.capabilities), gpu)

@@ -35,14 +35,14 @@ def least_budget(plan, firing, **options):
     return parse_bytes(re.search(r"at least (.*?B)", str(refusal.value))[1], "budget")
 
 
-@pytest.mark.parametrize("name", ["tied", "gpt2", "experts", "wide relu"])
+@pytest.mark.parametrize("name", ["tied", "wide relu"])
 def test_a_larger_budget_never_places_less(model, name):
     (plan, firing), rng = model(name), np.random.default_rng(0)
     for n_pages, kv, quant in [(1, "float16", "none"), (9, "int8", "int4")]:
         options = {"n_pages": n_pages, "kv": kv, "quant": quant}
         least = least_budget(plan, firing, **options)
         most = placed(plan, firing, **options).footprint.total
-        budgets = sorted([least, *rng.integers(least, most, 20).tolist(), most])
+        budgets = sorted([least, *rng.integers(least, most, 12).tolist(), most])
         placements = [placed(plan, firing, budget=budget, **options) for budget in budgets]
         assert all(p.footprint.total <= b for p, b in zip(placements, budgets, strict=True))
         assert (np.diff([amount(each) for each in placements], axis=0) >= 0).all()

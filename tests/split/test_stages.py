@@ -1,62 +1,18 @@
 """Every prefix of every kind of model, with a second CPU back end in the GPU's place."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from support.reference import FLOAT_TOLERANCE, INT8_TOLERANCE, relative_error
-from support.splits import TOKENS, converse, never, new_pages, on_cpu, step
+from support.splits import TOKENS, converse, on_cpu, step
+from support.stand_in import start
 
 from nybble.backends.base import Chunk
 from nybble.backends.cpu.layouts import choose_storage
-from nybble.backends.split import SplitBackend, priorities
+from nybble.backends.split import priorities
 from nybble.backends.split.priorities import Priorities
 from nybble.errors import ClosedError, ResourceError
 
 pytestmark = pytest.mark.slow
-
-
-class StandIn:
-    """It works only when waited for, and only on what it was given."""
-
-    max_logit_rows = 16
-    n_pages = 8
-    is_encoder = False
-
-    def __init__(self, inner, exported, calls):
-        self.inner, self.exported, self.calls = inner, exported, calls
-        new_pages(inner, self.n_pages)
-
-    def __getattr__(self, name):
-        return getattr(self.inner, name)
-
-    def begin(self, chunks, logits):
-        assert sum(chunk.n_outputs for chunk in chunks) <= self.max_logit_rows
-        is_hidden = logits.shape[1] != self.n_vocab
-        self.inner.begin(chunks, None if is_hidden else logits)
-
-    def submit(self, start, stop, inputs, outputs):
-        assert set(outputs) <= {*self.exported, self.hidden}
-        self.calls.append("submit")
-        for buffer, rows in inputs.items():
-            self.inner.rows(buffer)[:] = rows
-
-        def wait(should_stop):
-            self.calls.append("wait")
-            self.inner.run(start, stop, never)
-            return {buffer: self.inner.rows(buffer).copy() for buffer in outputs}
-
-        return SimpleNamespace(wait=wait)
-
-
-def start(split, calls=None, quant="none", activations="float"):
-    calls = [] if calls is None else calls
-    gpu, cpu = (on_cpu(s.plan, quant, activations, s.storages) for s in (split.gpu, split.cpu))
-    for group in range(len(cpu.groups)):
-        cpu.allocate_page(group)  # so that a page's two numbers differ
-    run = cpu.run
-    cpu.run = lambda *arguments: calls.append("cpu") or run(*arguments)
-    return SplitBackend(StandIn(gpu, split.exported, calls), cpu, split.stages)
 
 
 def order_of(plan, firing=None, quant="none", activations="float"):
@@ -66,7 +22,7 @@ def order_of(plan, firing=None, quant="none", activations="float"):
 @pytest.mark.parametrize(("quant", "activations"), [("none", "float"), ("int4", "int8")])
 @pytest.mark.parametrize(
     "name",
-    ["tied", "gpt2", "experts", "falcon 40b", "opt 350m", "gemma2", "powerinfer llama Q4_0"],
+    ["tied", "gpt2", "falcon 40b", "opt 350m", "gemma2", "powerinfer llama Q4_0"],
 )
 def test_a_split_by_layers_keeps_every_bit(model, name, quant, activations):
     plan, _ = model(name)

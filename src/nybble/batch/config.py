@@ -22,7 +22,10 @@ from nybble.models import describe_config
 from nybble.text import NAMED_TEMPLATES
 
 # These options change no text, but for a GPU's rounding. A job that lost its GPU must go on.
-_FREE_OPTIONS = ("threads", "cache_budget", "memory_budget", "speculate", "device", "vram_budget")
+_FREE_OPTIONS = (
+    *("threads", "cache_budget", "memory_budget", "speculate"),
+    *("device", "vram_budget", "cpu_moe"),
+)
 _SAMPLING = (
     *("temperature", "top_k", "top_p", "min_p"),
     *("repeat_penalty", "repeat_last_n", "presence_penalty", "frequency_penalty"),

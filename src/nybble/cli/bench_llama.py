@@ -17,7 +17,7 @@ from nybble.cli.progress import progress_bars
 from nybble.engine.options import read_options
 from nybble.measure.bench import llama_format
 from nybble.measure.bench.case import Case
-from nybble.measure.bench.runner import check_case, find_subject, peer_layers
+from nybble.measure.bench.runner import check_case, find_subject, peer_cpu_moe, peer_layers
 from nybble.measure.bench.synthetic import synthetic_model
 from nybble.measure.bench.worker import start_worker
 
@@ -95,6 +95,7 @@ def _measure(case: Case, facts: dict[str, Any]) -> llama_format.Row:
         "type_k": kv,
         "type_v": kv,
         "n_gpu_layers": peer_layers(settings.gpu),
+        "n_cpu_moe": peer_cpu_moe(settings.gpu),
         "n_prompt": work.n_in,
         "n_gen": work.n_steps,
         "n_depth": work.depth,

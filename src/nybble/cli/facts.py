@@ -18,7 +18,7 @@ from nybble.loading import (
     read_tokenizer,
     resolve_config,
 )
-from nybble.loading.budget import allot_memory
+from nybble.loading.budget import Allotment, allot_memory
 from nybble.loading.mtp import with_mtp
 from nybble.loading.streaming import MEASURING_SECONDS, forecast_streaming
 from nybble.loading.vision import image_family, with_room_for_images
@@ -57,6 +57,11 @@ def gather_facts(
             raise OptionError(
                 f"{checkpoint.name} has no counts to plot. Add --activations with a text file."
             )
+        if options.gpu:
+            gpu, allotment = _describe_gpu(checkpoint, config, options, tokenizer)
+        else:
+            budget, gpu = options.memory_budget, None
+            allotment = allot_memory(checkpoint.name, [config], budget, available_memory())
         return {
             "name": checkpoint.name,
             "path": str(checkpoint.path),
@@ -88,17 +93,16 @@ def gather_facts(
             "state_bytes": config.costs.state_bytes,
             "kv_bytes": config.cache_bytes,
             "available_bytes": available_memory(),
-            "streaming": None if options.gpu else _forecast(checkpoint.name, config, options),
+            "streaming": _forecast(config, allotment),
             "isa": choose_isa(),
             "available_isas": available_isas(),
             "threads": threads.count,
             "threads_reason": threads.reason,
-            "gpu": options.gpu and _describe_gpu(checkpoint, config, options, tokenizer),
+            "gpu": gpu,
         }
 
 
-def _forecast(name: str, config: ResolvedConfig, options: LoadOptions) -> dict[str, Any] | None:
-    allotment = allot_memory(name, [config], options.memory_budget, available_memory())
+def _forecast(config: ResolvedConfig, allotment: Allotment | None) -> dict[str, Any] | None:
     if allotment is None or not allotment.is_streaming:
         return None
     return asdict(forecast_streaming(config, allotment, MEASURING_SECONDS))
@@ -106,7 +110,7 @@ def _forecast(name: str, config: ResolvedConfig, options: LoadOptions) -> dict[s
 
 def _describe_gpu(
     checkpoint: Checkpoint, config: ResolvedConfig, options: LoadOptions, tokenizer: Tokenizer
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], Allotment | None]:
     from nybble.backends.gpu.adapters import choose_adapter
     from nybble.loading.gpu import GpuPlanner
 
@@ -116,8 +120,9 @@ def _describe_gpu(
     except NybbleError as error:
         problem = str(error)
     family = image_family(checkpoint, tokenizer, config.spec.width, options)
-    fit = GpuPlanner(checkpoint, [with_room_for_images(config, family)], options, adapter).fit()
-    return {
+    planner = GpuPlanner(checkpoint, [with_room_for_images(config, family)], options, adapter)
+    fit = planner.fit()
+    facts = {
         "adapter": adapter and str(adapter),
         "problem": problem,
         "budget_bytes": fit.budget,
@@ -126,6 +131,7 @@ def _describe_gpu(
         "summary": fit.placement.describe(),
         "placement": fit.placement.facts(),
     }
+    return facts, planner.allot(fit, available_memory())
 
 
 def _describe_pooler(pooler: Pooler) -> dict[str, Any]:

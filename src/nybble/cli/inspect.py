@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -144,6 +146,11 @@ def _gpu_rows(gpu: Mapping[str, Any], trained: int) -> Iterator[tuple[str, str]]
     if gpu["budget_bytes"] is not None:
         yield "GPU budget", format_bytes(gpu["budget_bytes"])
     yield "placement", gpu["summary"]
+    shares = groupby(gpu["placement"]["experts"], itemgetter("n_on_gpu", "n_experts"))
+    for index, ((n_on_gpu, n_experts), run) in enumerate(shares):
+        first, *others = (each["layer"] for each in run)
+        layers = f"layers {first} to {others[-1]}" if others else f"layer {first}"
+        yield "" if index else "GPU's experts", f"{n_on_gpu} of {n_experts} in {layers}"
     capped = f"; the context is capped at {gpu['context']:,}, and -c sets another"
     yield "KV pool", f"{gpu['pool_tokens']:,} tokens{capped * (gpu['context'] < trained)}"
 

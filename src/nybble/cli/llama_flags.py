@@ -18,7 +18,7 @@ _KV_TYPES = {"f16": "float16", "q8_0": "int8"}
 _TUNING = (
     "-b,--batch-size -ub,--ubatch-size -lm,--load-mode -lzm,--lazy-mode --numa --prio --poll "
     "-C,--cpu-mask --cpu-strict -sm,--split-mode -mg,--main-gpu -ts,--tensor-split "
-    "-ncmoe,--n-cpu-moe -ot,--override-tensor -fitt,--fit-target -fitc,--fit-ctx"
+    "-ot,--override-tensor -fitt,--fit-target -fitc,--fit-ctx"
 )
 _RUN_TUNING = (
     "-tb,--threads-batch -Cr,--cpu-range --prio-batch --poll-batch -fit,--fit "
@@ -26,7 +26,7 @@ _RUN_TUNING = (
 )
 _RUN_SWITCHES = (
     "--mlock --mmap --no-mmap --warmup --no-warmup --repack -nr,--no-repack -kvo,--kv-offload "
-    "-nkvo,--no-kv-offload -cmoe,--cpu-moe --no-host --op-offload --no-op-offload --swa-full "
+    "-nkvo,--no-kv-offload --no-host --op-offload --no-op-offload --swa-full "
     "-kvu,--kv-unified -cb,--cont-batching -nocb,--no-cont-batching "
     # These ask for what happens anyway.
     "--jinja --no-context-shift --no-display-prompt --simple-io --perf"

@@ -83,6 +83,19 @@ DEVICE = (
         "Layers on the GPU, in place of a budget; 0 is none, -1 is all.",
         callback=_read_layers,
     ),
+    Option(
+        ["-cmoe", "--cpu-moe"],
+        is_flag=True,
+        default=None,
+        help="With a GPU, keep all routed experts on the CPU.",
+    ),
+    _option(
+        "-ncmoe --n-cpu-moe",
+        "n_cpu_moe",
+        click.IntRange(min=0),
+        "N",
+        "The same for the first N layers only.",
+    ),
 )
 LOAD = (
     QUANT,
@@ -176,4 +189,6 @@ def given(options: Iterable[Option], values: Mapping[str, Any]) -> dict[str, Any
         if "vram_budget" in found:
             raise click.UsageError("-ngl and --vram-budget both size the GPU's share. Drop one.")
         found["vram_budget"] = found.pop("gpu_layers")
+    if "n_cpu_moe" in found:
+        found.setdefault("cpu_moe", found.pop("n_cpu_moe"))
     return found

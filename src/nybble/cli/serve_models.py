@@ -35,7 +35,7 @@ def open_directory(
         raise OptionError("An adapter belongs to one model. With --lora, name exactly one.")
     options = with_local_draft(options)
     infos = {model: describe_named(model, options) for model in models}
-    is_shared = len(infos) != 1 or bool(options.gpu and budget_bytes is not None)
+    is_shared = len(infos) != 1
     if not is_shared:
         options = replace(options, memory_budget=budget_bytes, host_bytes=_SERVER_BYTES)
     with closing(Registry(options, budget_bytes, keep_alive_s, is_shared=is_shared)) as registry:

@@ -27,6 +27,7 @@ _PROCESS_BYTES = 80_000_000
 _BYTES_PER_VOCABULARY_TOKEN = 600
 _BYTES_PER_MATRIX = 2_000
 _LEAST_CONTEXT = 1024  # The smallest budget holds this many tokens.
+LEAST_LAZY_BYTES = 256_000_000  # A smaller model is packed in a moment, and then needs no file.
 _HUGE_PAGE_BYTES = 2 << 20
 # This much of the file may be on its way from the disk, in so many experts.
 _READ_AHEAD_BYTES, _LEAST_BUFFERS, _MOST_BUFFERS = 24 << 20, 2, 16

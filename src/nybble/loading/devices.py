@@ -1,13 +1,14 @@
-"""The device and vram_budget options."""
+"""The device, vram_budget and cpu_moe options."""
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from nybble.engine.checks import choice, show
+from nybble.engine.checks import choice, show, whole_number
 from nybble.errors import OptionError
 from nybble.machine import parse_bytes
+from nybble.reporting import say_once
 
 DEVICES = ("auto", "cpu", "gpu")
 ALL_LAYERS = 10**9
@@ -21,15 +22,26 @@ class GpuShare:
 
     budget: int | None = None
     n_layers: int | None = None
+    n_cpu_moe: int = 0  # The routed experts of this many first layers stay on the CPU.
 
     @property
     def is_asked(self) -> bool:
         return self.budget is not None or self.n_layers is not None
 
 
-def check_device(device: object, vram_budget: int | str | None) -> GpuShare | None:
+def check_device(
+    device: object, vram_budget: int | str | None, cpu_moe: object = False
+) -> GpuShare | None:
     """None is the CPU."""
     device, share = choice("device", device, DEVICES), _read_share(vram_budget)
+    if isinstance(cpu_moe, bool):
+        cpu_moe = ALL_LAYERS * cpu_moe
+    share = replace(share, n_cpu_moe=whole_number("cpu_moe", cpu_moe, 0))
+    if share.n_cpu_moe and device == "auto" and not share.is_asked:
+        say_once(
+            "cpu_moe (--cpu-moe) keeps experts off a GPU, but none was asked for, so the whole "
+            'model runs on the CPU. Add device="gpu" (-ngl 99) to use one.'
+        )
     if share.n_layers == 0:
         if device == "gpu":
             raise OptionError(

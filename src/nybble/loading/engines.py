@@ -17,7 +17,7 @@ from nybble.engine.engine import Engine
 from nybble.engine.fetches import FetchCounter
 from nybble.engine.pace import PaceWatch
 from nybble.engine.speculation import Drafter, LookupDrafter, ModelDrafter
-from nybble.loading.budget import Allotment
+from nybble.loading.budget import LEAST_LAZY_BYTES, Allotment
 from nybble.loading.config import ResolvedConfig
 from nybble.loading.memory import cache_limits
 from nybble.loading.model import GpuUse
@@ -28,9 +28,9 @@ from nybble.machine import usable_cpus
 
 if TYPE_CHECKING:
     from nybble.backends.gpu.adapters import Adapter
+    from nybble.loading.gpu import Started
 
 _LEAST_WATCHED_BYTES = 64_000_000  # A smaller model's speed says little about the machine.
-LEAST_LAZY_BYTES = 256_000_000  # A smaller model is packed in a moment, and then needs no file.
 
 
 def start_on_cpu(
@@ -57,8 +57,7 @@ def start_on_cpu(
         backend = backends[0]
         backend.max_step_tokens = max(backend.max_step_tokens, step_tokens)
         limits = cache_limits(backends, configs, options.cache_budget, account, allotment)
-        slope, share = (streaming.token_slope, streaming.resident_share) if streaming else (0, 1)
-        fetches = FetchCounter(backend.experts, slope, share) if backend.experts else None
+        fetches = _count_fetches(backend, streaming)
         pace = None
         if configs[0].costs.weight_bytes >= _LEAST_WATCHED_BYTES:
             pace = PaceWatch(backend.core_seconds, min(backend.threads, usable_cpus()))
@@ -67,7 +66,7 @@ def start_on_cpu(
 
                 warn_of_useless_sparsity(configs[0], options, backend, workers)
         drafters = _make_drafters(backends, configs, options, limits)
-        if mtp := start_mtp(configs[0], options, backend, workers):
+        if mtp := start_mtp(configs[0], options, backend, workers, backend.rows):
             on_failure.callback(mtp.close)
             drafters.insert(0, mtp)
         engine = Engine(backend, limits[0]._replace(store=store), pace, drafters, fetches)
@@ -81,12 +80,16 @@ def start_on_gpu(
     options: LoadOptions,
     adapter: Adapter,
     workers: Workers,
-) -> tuple[Engine, int, GpuUse]:
-    """Also returns the context. There is no PaceWatch, whose causes are all the CPU's."""
+    free_bytes: int,
+) -> tuple[Engine, GpuUse, Started]:
+    """There is no PaceWatch, whose causes are all the CPU's."""
+    from nybble.backends.split import SplitBackend
     from nybble.loading.gpu import GpuPlanner
+    from nybble.loading.split_memory import cpu_share
 
     with ExitStack() as on_failure:
-        backend, fit = GpuPlanner(checkpoint, configs, options, adapter).start(workers)
+        started = GpuPlanner(checkpoint, configs, options, adapter).start(workers, free_bytes)
+        backend, fit = started.backend, started.fit
         on_failure.callback(backend.close)
         backends, placement = [backend], fit.placement
         for config in configs[1:]:
@@ -101,9 +104,21 @@ def start_on_gpu(
             limits[0] = limits[0]._replace(max_states=placement.n_states)
         drafters = _make_drafters(backends, configs, options, limits)
         use = GpuUse(str(adapter), placement.describe(), placement.facts())
-        engine = Engine(backend, limits[0], None, drafters)
+        fetches = None
+        if isinstance(backend, SplitBackend):
+            fetches = _count_fetches(backend.cpu, started.streaming)
+            share = cpu_share(configs[0], placement)
+            if mtp := start_mtp(share, options, backend.cpu, workers, backend.rows):
+                on_failure.callback(mtp.close)
+                drafters.insert(0, mtp)
+        engine = Engine(backend, limits[0], None, drafters, fetches)
         on_failure.pop_all()
-    return engine, fit.context, use
+    return engine, use, started
+
+
+def _count_fetches(backend: CpuBackend, streaming: StreamingForecast | None) -> FetchCounter | None:
+    slope, share = (streaming.token_slope, streaming.resident_share) if streaming else (0, 1)
+    return FetchCounter(backend.experts, slope, share) if backend.experts else None
 
 
 def _make_drafters(

@@ -6,25 +6,27 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
+from typing import NamedTuple
 
 from nybble._core import PAGE_TOKENS
-from nybble.backends.base import Backend
+from nybble.backends.base import USUAL_STEP_TOKENS, Backend
 from nybble.backends.cpu import Workers
-from nybble.backends.cpu.cache import cache_groups
-from nybble.backends.cpu.steps import step_tokens
 from nybble.backends.gpu.adapters import Adapter
 from nybble.backends.gpu.memory import BASELINE, OutOfGpuMemory
-from nybble.backends.gpu.pages import count_pages
 from nybble.backends.gpu.states import USUAL_STATES
-from nybble.backends.split import Placement, place, start_backend
+from nybble.backends.split import Placement, Wishes, place, start_backend
+from nybble.backends.split.priorities import usual_rows
 from nybble.checkpoints import Checkpoint
 from nybble.engine.cache.manager import SPARE_STATES_SHARE
 from nybble.engine.scheduler import MAX_RUNNING
 from nybble.errors import OptionError, ResourceError
+from nybble.loading.budget import LEAST_LAZY_BYTES, Allotment
 from nybble.loading.config import ResolvedConfig
 from nybble.loading.devices import ALL_LAYERS
 from nybble.loading.memory import check_budget
 from nybble.loading.options import LoadOptions
+from nybble.loading.split_memory import allot_beside_gpu, cache_bytes, cpu_share, page_bytes
+from nybble.loading.streaming import StreamingForecast, announce_streaming
 from nybble.machine import available_memory, format_bytes
 from nybble.models.firing import firing_counts
 from nybble.reporting import say_once
@@ -43,6 +45,13 @@ class Fit:
     context: int
     n_pages: int
     budget: int | None  # as given, or from the rule
+
+
+class Started(NamedTuple):
+    backend: Backend
+    fit: Fit
+    allotment: Allotment | None
+    streaming: StreamingForecast | None
 
 
 class GpuPlanner:
@@ -64,6 +73,11 @@ class GpuPlanner:
         self._options, self._share, self._adapter = options, options.gpu, adapter
         self._firing = firing_counts(checkpoint, self._config.spec)
         self._page_bytes = PAGE_TOKENS * sum(config.costs.kv_bytes for config in configs)
+        self._wishes = Wishes(
+            n_cpu_moe=self._share.n_cpu_moe,
+            may_send=may_send(adapter),
+            kept=self._config.mtp.plan.hidden if self._config.mtp else None,
+        )
         self._capabilities = adapter.capabilities if adapter else BASELINE
         self._pair_bytes = 2 * sum(config.costs.state_bytes for config in configs)
         check_budget(options.cache_budget, PAGE_TOKENS, self._page_bytes + self._pair_bytes)
@@ -83,18 +97,30 @@ class GpuPlanner:
                 f"{error}"
             ) from None
 
-    def start(self, workers: Workers) -> tuple[Backend, Fit]:
+    def allot(self, fit: Fit, free_bytes: int) -> Allotment | None:
+        """How the CPU's share divides a memory budget, or the free memory if it exceeds that."""
+        configs, pool_bytes, adapter_bytes = self._in_ram(fit.placement)
+        budget, least_step = self._options.memory_budget, self._config.plan.max_rows or 0
+        return allot_beside_gpu(
+            self._name, configs, pool_bytes, adapter_bytes, budget, free_bytes, least_step
+        )
+
+    def start(self, workers: Workers, free_bytes: int) -> Started:
         """Backs off when an allocation fails, unless the user chose the share."""
         fit = self.fit()
-        self._warn_if_too_large(fit)
         while True:
+            allotment, streaming = self.allot(fit, free_bytes), None
+            if allotment is None:
+                self._warn_if_too_large(fit)
+            elif allotment.is_streaming:
+                streaming = announce_streaming(self._name, self._config, allotment)
             try:
-                backend = self._start(fit, workers)
+                backend = self._start(fit, allotment, workers)
             except OutOfGpuMemory:
                 pass  # The traceback holds the attempt's memory until this block ends.
             else:
                 self._announce(fit)
-                return backend, fit
+                return Started(backend, fit, allotment, streaming)
             fit = self._back_off(fit)
 
     def _fit_within(self, room: int | None) -> Fit:
@@ -104,7 +130,7 @@ class GpuPlanner:
         if is_given or self._config.spec.is_encoder:
             return self._place(trained, room)
         fit = self._place(min(trained, CAPPED_CONTEXT), room)
-        if room is None or not (fit.placement.is_whole or self._share.n_layers):
+        if room is None or not (fit.placement.is_complete or self._share.n_layers):
             return fit
         # With a count of layers and no budget, `place` tells the size and cannot refuse.
         n_layers = self._share.n_layers or ALL_LAYERS
@@ -116,7 +142,7 @@ class GpuPlanner:
         return fit
 
     def _place(self, context: int, room: int | None, n_layers: int | None = None) -> Fit:
-        config, options = self._config, self._options
+        config, options, wishes = self._config, self._options, self._wishes
         n_pages, n_states = self._size_pools(context)
         n_layers = n_layers or self._share.n_layers
         budget = room if n_layers is None else None
@@ -132,6 +158,7 @@ class GpuPlanner:
             budget=budget,
             n_layers=n_layers,
             firing=self._firing,
+            wishes=replace(wishes, most_rows=min(wishes.most_rows, n_pages * PAGE_TOKENS)),
         )
         return Fit(placement, context, n_pages, budget)
 
@@ -155,15 +182,11 @@ class GpuPlanner:
 
     def _pool_bytes(self, n_pages: int) -> int:
         """Over both devices and any draft model. Layers with a window take fewer pages."""
-        return sum(
-            page_bytes * count_pages(window, n_pages, step_tokens(config.plan))
-            for config in self._configs
-            for page_bytes, window, _ in cache_groups(config.plan, self._options.kv)
-        )
+        return sum(page_bytes(each.plan, self._options.kv, n_pages) for each in self._configs)
 
-    def _start(self, fit: Fit, workers: Workers) -> Backend:
+    def _start(self, fit: Fit, allotment: Allotment | None, workers: Workers) -> Backend:
         assert self._adapter is not None
-        return start_backend(
+        backend = start_backend(
             fit.placement,
             self._adapter,
             quant=self._config.quant,
@@ -172,11 +195,20 @@ class GpuPlanner:
             threads=self._config.threads.count,
             workers=workers,
             cpus=self._config.threads.cpus,
+            lazy_experts=fit.placement.cpu_weight_bytes >= LEAST_LAZY_BYTES,
+            expert_bounds=allotment.expert_bounds if allotment else None,
         )
+        if allotment is not None:
+            backend.max_step_tokens = min(backend.max_step_tokens, allotment.step_tokens)
+        return backend
 
     def _back_off(self, failed: Fit) -> Fit:
         n_bytes = failed.placement.footprint.total
         problem = f"{self._adapter} could not allocate {format_bytes(n_bytes)} for {self._name}"
+        if self._share.n_layers and failed.placement.max_rows > usual_rows(self._config.plan):
+            self._wishes = replace(self._wishes, most_rows=USUAL_STEP_TOKENS, may_send=False)
+            say_once(f"{problem}, so nybble is trying shorter steps, which read prompts slower.")
+            return self.fit()
         if self._share.is_asked:
             raise OutOfGpuMemory(
                 f"{problem}. Lower vram_budget or the layers, close other programs that use the "
@@ -195,15 +227,17 @@ class GpuPlanner:
         )
         return fit
 
+    def _in_ram(self, placement: Placement) -> tuple[list[ResolvedConfig], int, int]:
+        """The CPU's share of the models, its part of the pools, and what the adapter takes."""
+        configs = [cpu_share(self._config, placement), *self._configs[1:]]
+        uses_ram = self._adapter is not None and self._adapter.kind in _USE_RAM
+        pool_bytes = cache_bytes(configs, placement, self._options.kv)
+        return configs, pool_bytes, placement.footprint.total * uses_ram
+
     def _warn_if_too_large(self, fit: Fit) -> None:
         """Warn if the placement exceeds the machine's free RAM, which some adapters share."""
-        assert self._adapter is not None
-        placement, drafts = fit.placement, self._configs[1:]
-        pool = self._pool_bytes(fit.n_pages) + placement.n_states * self._config.costs.state_bytes
-        needed = placement.cpu_weight_bytes + sum(draft.weight_bytes for draft in drafts)
-        needed += max(pool - placement.footprint.kv, 0)
-        if self._adapter.kind in _USE_RAM:
-            needed += placement.footprint.total
+        configs, pool_bytes, adapter_bytes = self._in_ram(fit.placement)
+        needed = sum(config.weight_bytes for config in configs) + pool_bytes + adapter_bytes
         if needed > (free := available_memory()):
             say_once(
                 f"as placed, {self._name} needs {format_bytes(needed)} of RAM, but "
@@ -221,6 +255,11 @@ class GpuPlanner:
                 f"the context is {fit.context:,} tokens, not {self._config.context:,}, to leave "
                 "the GPU's memory to the weights. Set context for more."
             )
+
+
+def may_send(adapter: Adapter | None) -> bool:
+    """A software adapter runs on the cores that sending experts is meant to relieve."""
+    return adapter is None or adapter.kind != "software"
 
 
 def safe_budget(adapter: Adapter | None) -> int | None:

@@ -16,9 +16,10 @@ from nybble.engine.cache import Account, MemoryBudget
 from nybble.engine.checks import show
 from nybble.engine.lora import LoadedLora
 from nybble.errors import OptionError
+from nybble.loading.budget import LEAST_LAZY_BYTES
 from nybble.loading.config import ResolvedConfig, announce_quant, read_tokenizer, resolve_config
 from nybble.loading.draft import open_draft, resolve_draft_config
-from nybble.loading.engines import LEAST_LAZY_BYTES, start_on_cpu, start_on_gpu
+from nybble.loading.engines import start_on_cpu, start_on_gpu
 from nybble.loading.lora import with_lora
 from nybble.loading.memory import fit_into_memory, open_account, prepare_memory
 from nybble.loading.model import LoadedModel, LoadReport
@@ -31,7 +32,7 @@ from nybble.loading.vision import (
     start_vision,
     with_room_for_images,
 )
-from nybble.machine import ThreadChoice, default_threads, usable_cpus
+from nybble.machine import ThreadChoice, available_memory, default_threads, usable_cpus
 from nybble.machine.threads import find_pinning_variable
 from nybble.models import describe_config
 from nybble.reporting import say_once
@@ -129,7 +130,14 @@ def load(
 
                 configs = [calibrated(config, tokenizer, options.activations, workers)]
             if options.gpu:
-                engine, context, gpu = start_on_gpu(checkpoint, configs, options, adapter, workers)
+                free_bytes = available_memory()
+                if shared is not None:
+                    free_bytes = min(free_bytes, shared.budget.limit_bytes)
+                engine, gpu, on_gpu = start_on_gpu(
+                    checkpoint, configs, options, adapter, workers, free_bytes
+                )
+                context, streaming = on_gpu.fit.context, on_gpu.streaming
+                account = open_account(on_gpu.allotment, None) if on_gpu.allotment else None
             else:
                 engine = start_on_cpu(
                     configs, options, workers, account, store, step, allotment, streaming

@@ -72,7 +72,7 @@ class LoadedModel(Model):
 
     def finish_loading(self) -> None:
         """Pack now the experts that would be packed between steps, so that none is timed."""
-        if self.settings.gpu is None:
+        if self.settings.gpu is None or not self.settings.gpu.facts["whole"]:
             cast("CpuBackend", self.engine.backend).finish_loading()
 
     def operation_seconds(self) -> dict[str, float]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from nybble.backends.cpu import CpuBackend, Workers
 from nybble.backends.cpu.layouts import Storages, choose_storage, packed_bytes
-from nybble.backends.cpu.mtp import CpuMtpLayer
+from nybble.backends.cpu.mtp import CpuMtpLayer, ModelRows
 from nybble.checkpoints import Checkpoint
 from nybble.engine.speculation import MtpDrafter, mtp_cache_bytes
 from nybble.errors import NybbleError, OptionError
@@ -57,8 +57,13 @@ def with_mtp(
 
 
 def start_mtp(
-    config: ResolvedConfig, options: LoadOptions, model: CpuBackend, workers: Workers
+    config: ResolvedConfig,
+    options: LoadOptions,
+    model: CpuBackend,
+    workers: Workers,
+    model_rows: ModelRows,
 ) -> MtpDrafter | None:
+    """`model` is the model's share on the CPU, whose matrices the layer uses too."""
     if (mtp := config.mtp) is None:
         return None
     try:
@@ -75,7 +80,7 @@ def start_mtp(
     except NybbleError as error:
         _go_on_without(error, options)
         return None
-    return MtpDrafter(CpuMtpLayer(mtp.plan, backend, model))
+    return MtpDrafter(CpuMtpLayer(mtp.plan, backend, model_rows))
 
 
 def _resolve(

@@ -82,6 +82,7 @@ def check_options(
     lora: object = None,
     device: object = "auto",
     vram_budget: int | str | None = None,
+    cpu_moe: object = False,
 ) -> LoadOptions:
     """What `LLM` would load with, given any of its options. Raises OptionError."""
     if not isinstance(chat_template, str | os.PathLike | None):
@@ -111,19 +112,8 @@ def check_options(
         mmproj=mmproj,
         image_tokens=image_tokens,
         lora=check_lora(lora),
-        gpu=check_device(device, vram_budget),
+        gpu=check_device(device, vram_budget, cpu_moe),
     )
-    if options.gpu and options.speculate == MTP:
-        raise OptionError(
-            f'An MTP layer drafts only on the CPU. Set speculate to "{LOOKUP}", or else leave out '
-            "device and vram_budget.",
-            field="speculate",
-        )
-    if options.gpu and options.memory_budget is not None:
-        raise OptionError(
-            "memory_budget works only on the CPU. Leave it out, or else device and vram_budget.",
-            field="memory_budget",
-        )
     if options.gpu and options.lora:
         raise gpu_refusal()
     if options.gpu and options.sparsity:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
 from nybble.checkpoints.tensor import Tensor
 from nybble.models.operations import (
@@ -32,13 +33,17 @@ class Plan:
     hidden: Buffer | None = None  # the final hidden states, which the last operation reads
     # For a part of a model: the whole's `guess_energies`, so that it is quantized the same way.
     energies: Mapping[Tensor, Vector] | None = field(default=None, compare=False)
-    # The most rows in a step, where a whole text or image must fit in one.
+    # The most rows in a step, where a whole text or image must fit in one, or a split chose it.
     max_rows: int | None = None
 
     @cached_property
     def linears(self) -> tuple[Linear, ...]:
         """In a whole model's Plan, the last of these is the head."""
         return tuple(op for op in self.operations if isinstance(op, Linear))
+
+    @cached_property
+    def layers(self) -> tuple[tuple[Operation, ...], ...]:
+        return tuple(self.operations[start:stop] for start, stop in pairwise(self.layer_starts))
 
     @cached_property
     def is_encoder(self) -> bool:

@@ -136,10 +136,10 @@ def test_an_interruption_ends_the_peer_and_the_worker(model, fake_peer, number):
     assert not psutil.pid_exists(int((fake.folder / "pid").read_text()))
 
 
-@pytest.mark.parametrize(("fixed", "layers"), [((), "21"), (("-ngl", "5"), "5")])
+@pytest.mark.parametrize(("fixed", "layers"), [((), "21 -ncmoe 3"), (("-ngl", "5"), "5")])
 def test_a_peer_gets_our_gpu_layers_unless_it_has_its_own(fake_peer, fixed, layers):
     peer, work = fake_peer("llama"), Workload(8, 4)
-    contest = Contest(Peer(str(peer.folder), fixed), work, gpu_layers=21)
+    contest = Contest(Peer(str(peer.folder), fixed), work, gpu_layers=21, n_cpu_moe=3)
     contest.run_round(PeerTask(Path("model.gguf"), 2, work, True), lambda line: None)
     assert {tuple(call.split(" -ngl ")[1:]) for call in peer.calls()} == {(layers,)}
-    assert contest.winners["decode"][-2:] == ("-ngl", layers)
+    assert contest.winners["decode"][-1] == layers.split()[-1]

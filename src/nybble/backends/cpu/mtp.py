@@ -10,20 +10,23 @@ from numpy.typing import NDArray
 from nybble.backends.base import Chunk
 from nybble.backends.cpu.backend import CpuBackend
 from nybble.models.mtp import MtpPlan
+from nybble.models.operations import Buffer
+
+ModelRows = Callable[[Buffer], NDArray[np.float32]]  # a buffer, as the model's last step left it
 
 
 class CpuMtpLayer:
     """Implements MtpLayer. `backend` has loaded `plan.plan`."""
 
-    def __init__(self, plan: MtpPlan, backend: CpuBackend, model: CpuBackend) -> None:
+    def __init__(self, plan: MtpPlan, backend: CpuBackend, model_rows: ModelRows) -> None:
         self.backend = backend
-        self._model = model
+        self._model_rows = model_rows
         # The Plan itself would keep the checkpoint's files mapped.
         self._embedded, self._joined, self._hidden = plan.embedded, plan.joined, plan.hidden
         self._n_operations = len(plan.plan.operations)
 
     def model_hidden(self) -> NDArray[np.float32]:
-        return self._model.rows(self._hidden)
+        return self._model_rows(self._hidden)
 
     def step(
         self,

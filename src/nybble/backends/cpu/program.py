@@ -32,7 +32,9 @@ def _rope(rope: ops.Rope) -> _core.Rope:
 
 
 def _sigmoid(routing: ops.SigmoidRouting | None) -> _core.SigmoidRouting | None:
-    return routing and _core.SigmoidRouting(_listed(routing.bias), routing.factor, routing.epsilon)
+    if routing is None:
+        return None
+    return _core.SigmoidRouting(_listed(routing.bias), routing.factor, routing.epsilon)
 
 
 def router_of(op: ops.Experts) -> _core.Router:

@@ -23,10 +23,10 @@ from nybble.backends.gpu.pieces import Piece, Submitter
 from nybble.backends.gpu.states import USUAL_STATES, rewind
 from nybble.backends.gpu.steps import cut_by_outputs, pages_read
 from nybble.backends.gpu.timing import ShaderTime
-from nybble.backends.gpu.uploading import upload
+from nybble.backends.gpu.uploading import find_places, overwrite_expert, upload
 from nybble.errors import ClosedError, UnsupportedError
 from nybble.machine import format_bytes
-from nybble.models.operations import Buffer
+from nybble.models.operations import Buffer, Expert
 from nybble.models.plan import Plan
 
 Rows = NDArray[np.float32]
@@ -111,6 +111,8 @@ class GpuBackend:
         self._times: dict[tuple[str, str], ShaderTime] | None = None
         self._unread: Pending | None = None  # Its outputs are in the read-back buffer.
         self._seconds = dict.fromkeys(("GPU submitting", "GPU encoding ahead", "GPU waiting"), 0.0)
+
+        self._places = find_places(program.gpu_buffers)
 
         device = Device(adapter, staging_bytes=program.staging_bytes, readback=program.readback)
         try:
@@ -212,6 +214,10 @@ class GpuBackend:
         self._unread = Pending(self, piece, self._logits)
         self._seconds["GPU submitting"] += perf_counter() - started
         return self._unread
+
+    def replace_expert(self, slot: Expert, expert: Expert, packed: NDArray[np.uint8]) -> None:
+        """Put an expert that is stored alike where the Plan has `slot`, for later submissions."""
+        overwrite_expert(self._open(), self._program.memory, self._places, slot, expert, packed)
 
     def operation_seconds(self) -> dict[str, float]:
         """The host's time in all steps so far. The device runs during all but the first kind."""

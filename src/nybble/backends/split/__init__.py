@@ -2,5 +2,6 @@
 
 from nybble.backends.split.backend import SplitBackend, start_backend
 from nybble.backends.split.placement import Placement, place
+from nybble.backends.split.priorities import Wishes
 
-__all__ = ["Placement", "SplitBackend", "place", "start_backend"]
+__all__ = ["Placement", "SplitBackend", "Wishes", "place", "start_backend"]

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from functools import partial
+
+import numpy as np
 
 from nybble.backends.base import NO_STATE, CacheGroup, Chunk, Output
 from nybble.backends.cpu import CpuBackend, Workers
+from nybble.backends.cpu.experts import ExpertBounds, routed_experts
 from nybble.backends.gpu.adapters import Adapter
 from nybble.backends.gpu.backend import GpuBackend
 from nybble.backends.gpu.states import rewind
 from nybble.backends.gpu.steps import cut_by_outputs
+from nybble.backends.gpu.timing import ShaderTime
+from nybble.backends.split.experts import SplitExperts
 from nybble.backends.split.pages import SplitPages
 from nybble.backends.split.placement import Placement
 from nybble.backends.split.stages import Rows, Segment, Side, Stage
-from nybble.models.operations import Buffer
+from nybble.models.operations import Buffer, Expert
 
 
 def start_backend(
@@ -28,6 +34,8 @@ def start_backend(
     threads: int,
     cpus: frozenset[int] | None,
     workers: Workers | None = None,
+    lazy_experts: bool = False,
+    expert_bounds: ExpertBounds | None = None,
 ) -> GpuBackend | SplitBackend:
     """Reads the weights. After OutOfGpuMemory or any other error, nothing stays allocated."""
     parts = placement.parts
@@ -47,6 +55,7 @@ def start_backend(
         return gpu
     with ExitStack() as on_failure:
         on_failure.callback(gpu.close)
+        is_routed = any(stage.routing for stage in parts.stages)
         cpu = CpuBackend(
             parts.cpu.plan,
             quant=quant,
@@ -56,9 +65,17 @@ def start_backend(
             kv=kv,
             cpus=cpus,
             storages=parts.cpu.storages,
+            lazy_experts=lazy_experts or is_routed,  # Only a store can lend its experts.
+            expert_bounds=expert_bounds,
         )
+        on_failure.callback(cpu.close)
+        if not lazy_experts and not expert_bounds:
+            cpu.finish_loading()
+        backend = SplitBackend(gpu, cpu, parts.stages, routed_experts(parts.cpu.plan.operations))
+        if not expert_bounds:  # Sending an expert that is on the disk would gain nothing.
+            backend.allow_sending(f"{adapter}; {cpu.isa} on {cpu.threads}; {quant}, {activations}")
         on_failure.pop_all()
-    return SplitBackend(gpu, cpu, parts.stages)
+    return backend
 
 
 class SplitBackend:
@@ -66,9 +83,19 @@ class SplitBackend:
 
     is_sparse = False
 
-    def __init__(self, gpu: GpuBackend, cpu: CpuBackend, stages: Sequence[Stage]) -> None:
+    def __init__(
+        self,
+        gpu: GpuBackend,
+        cpu: CpuBackend,
+        stages: Sequence[Stage],
+        stored: Sequence[Expert] = (),
+    ) -> None:
+        """`stored` are the experts of the CPU's store."""
         self._gpu, self._cpu, self._stages = gpu, cpu, stages
         self._pages = SplitPages(gpu, cpu)
+        is_routed = any(stage.routing for stage in stages)
+        self.mixtures = SplitExperts(gpu, cpu, stages, stored) if is_routed else None
+        self._held: dict[Buffer, Rows] = {}  # after the last step that had outputs
         self._cpu_states: dict[int, int] = {}  # by the GPU's
         self._spare_state = NO_STATE
         self.state_bytes = gpu.state_bytes + cpu.state_bytes
@@ -82,6 +109,44 @@ class SplitBackend:
     def allocated_bytes(self) -> int:
         """The most bytes that have been allocated on the GPU at once."""
         return self._gpu.allocated_bytes
+
+    @property
+    def cpu(self) -> CpuBackend:
+        return self._cpu
+
+    def allow_sending(self, machine: str) -> None:
+        """Time a stage that has slots for sent experts, unless this machine has done so before."""
+        stage = next((stage for stage in self._stages if stage.sent), None)
+        if stage is None or self.mixtures is None:
+            return
+        with ExitStack() as stack:
+            pages = [self.allocate_page(group) for group in range(len(self.groups))]
+            for group, page in enumerate(pages):
+                stack.callback(self.free_page, group, page)
+            state = self.allocate_state() if self.state_bytes else NO_STATE
+            if self.state_bytes:
+                stack.callback(self.free_state, state)
+
+            def begin(n_rows: int) -> None:
+                """Only experts will run, so one page and one position can stand for them all."""
+                chunk = Chunk([0] * n_rows, 0, [[page] * n_rows for page in pages], 0)
+                chunk.next_state = state
+                self._gpu.begin(
+                    [self._pages.on_gpu(chunk)], np.empty((0, self.n_vocab), np.float32)
+                )
+                self._cpu.begin([self._on_cpu(chunk)], None)
+
+            self.mixtures.find_rates(stage, begin, machine)
+
+    def finish_loading(self) -> None:
+        self._cpu.finish_loading()
+
+    def give_way(self, n_bytes: int) -> None:
+        self._cpu.give_way(n_bytes)
+
+    def rows(self, buffer: Buffer) -> Rows:
+        """The output rows of the buffer that the placement was asked to keep."""
+        return self._held[buffer]
 
     def allocate_page(self, group: int) -> int:
         return self._pages.allocate(group)
@@ -128,11 +193,17 @@ class SplitBackend:
         )
         for some in cut_by_outputs(chunks, self._gpu.max_logit_rows):
             n_outputs = sum(chunk.n_outputs for chunk in some)
+            if self.mixtures:
+                self.mixtures.begin()
             self._gpu.begin(list(map(self._pages.on_gpu, some)), out[:n_outputs])
             self._cpu.begin(list(map(self._on_cpu, some)), None if hidden else out[:n_outputs])
             held: dict[Buffer, Rows] = {}
             if not self._run_stages(stages, n_outputs, held, should_stop):
                 return False
+            if self.mixtures:
+                self.mixtures.finish(sum(len(chunk.tokens) for chunk in some))
+            if n_outputs:
+                self._held = held
             if hidden and n_outputs:
                 out[:n_outputs] = held[hidden]
             out = out[n_outputs:]
@@ -160,15 +231,22 @@ class SplitBackend:
         should_stop: Callable[[], bool],
     ) -> bool:
         """`held` gets the buffers that the devices hand to the host."""
-        n_cpu_done = 0
+        n_cpu_done, mixtures = 0, self.mixtures
         for stage in stages:
             is_last = stage.drops_rows and n_outputs == 0
-            pending = None
+            pending = batches = None
+            if mixtures and stage.routing:
+                batches = mixtures.route(stage, stage.routing, held)
             if on := stage.gpu:
                 inputs = {buffer: held[buffer] for buffer in on.inputs}
                 pending = self._gpu.submit(on.start, on.stop, inputs, () if is_last else on.outputs)
+                if not (on.outputs or is_last or stage is stages[-1]):
+                    pending = None  # The GPU's queue keeps the order, so nothing has to wait.
             if stage.cpu:
-                if not self._run_cpu(n_cpu_done, stage.cpu, held, should_stop):
+                run = partial(self._run_cpu, n_cpu_done, stage.cpu, held, should_stop)
+                if mixtures and batches:
+                    run = partial(mixtures.send_during, run, stage, batches, should_stop)
+                if not run():
                     return False
                 n_cpu_done = stage.cpu.stop
             if pending is not None:
@@ -209,13 +287,19 @@ class SplitBackend:
         return self._cpu.weight_counts()
 
     def operation_seconds(self) -> dict[str, float]:
-        """Both devices' times, which overlap where neurons are split."""
+        """Both devices' times, which overlap where neurons or experts are split."""
         totals = self._cpu.operation_seconds()
         for label, seconds in self._gpu.operation_seconds().items():
             totals[label] = totals.get(label, 0.0) + seconds
         return totals
 
+    def timing_shaders(self) -> AbstractContextManager[dict[tuple[str, str], ShaderTime]]:
+        return self._gpu.timing_shaders()
+
     def close(self) -> None:
+        if self.mixtures:
+            self.mixtures.sender.close()
+        self.mixtures = None
         self._cpu.close()
         self._gpu.close()
 

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nybble.backends.cpu.layouts import Storages, choose_storage, packed_bytes
 from nybble.backends.gpu.compiling import GpuFootprint, count_bytes
-from nybble.backends.gpu.memory import Capabilities
+from nybble.backends.gpu.memory import Capabilities, row_stride
 from nybble.backends.gpu.states import USUAL_STATES
 from nybble.backends.split.neurons import why_not_by_neuron
-from nybble.backends.split.priorities import Priorities, layers_of
+from nybble.backends.split.priorities import Priorities, Wishes, usual_rows
 from nybble.backends.split.stages import Side, Split
 from nybble.errors import OptionError
 from nybble.machine import format_bytes
+from nybble.models.operations import Experts
 from nybble.models.plan import Plan
+
+
+class ExpertShare(NamedTuple):
+    """The routed experts of a layer."""
+
+    layer: int
+    n_experts: int
+    n_on_gpu: int
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,9 @@ class Placement:
     n_layers: int
     hot_neurons: tuple[int, ...] | None  # for each layer, if firing counts placed them
     ffn_width: int | None  # set together with `hot_neurons`
+    experts: tuple[ExpertShare, ...]
     head_on_gpu: bool
+    is_complete: bool  # A larger budget would place no more.
     why_by_layer: str | None  # if there were firing counts and they were not used
     n_pages: int
     n_states: int
@@ -43,6 +54,18 @@ class Placement:
     def embedding_on_gpu(self) -> bool:
         return self.is_whole
 
+    @property
+    def max_rows(self) -> int:
+        return usual_rows(self.parts.plan if isinstance(self.parts, Side) else self.parts.gpu.plan)
+
+    @property
+    def n_cpu_moe(self) -> int:
+        """The value of llama.cpp's flag that leaves the GPU as many experts, or just more."""
+        shares = [each for each in self.experts if each.layer >= self.n_layers - self.gpu_layers]
+        n_absent = sum(each.n_experts - each.n_on_gpu for each in shares)
+        n_mixtures = n_absent // shares[0].n_experts if shares else 0
+        return shares[n_mixtures - 1].layer + 1 if n_mixtures else 0
+
     def describe(self) -> str:
         on_gpu = f"on the GPU ({format_bytes(self.footprint.total)})"
         if self.is_whole:
@@ -51,6 +74,12 @@ class Placement:
         if self.hot_neurons is not None and self.ffn_width:
             parts[0] = f"the attention of {parts[0]}"
             parts.append(f"{sum(self.hot_neurons):,} of {self.n_layers * self.ffn_width:,} neurons")
+        n_hot = sum(each.n_on_gpu for each in self.experts)
+        first = self.n_layers - self.gpu_layers
+        if any(each.n_on_gpu < each.n_experts for each in self.experts if each.layer >= first):
+            parts[0] += " without their routed experts" * (n_hot == 0)
+            n_experts = sum(each.n_experts for each in self.experts)
+            parts += [f"{n_hot:,} of {n_experts:,} routed experts"] * (n_hot > 0)
         if self.head_on_gpu:
             parts.append("the head")
         listed = " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
@@ -65,6 +94,9 @@ class Placement:
             "head_on_gpu": self.head_on_gpu,
             "embedding_on_gpu": self.embedding_on_gpu,
             "hot_neurons": None if self.hot_neurons is None else list(self.hot_neurons),
+            "experts": [each._asdict() for each in self.experts],
+            "n_cpu_moe": self.n_cpu_moe,
+            "step_tokens": self.max_rows,
             "why_by_layer": self.why_by_layer,
             "gpu_bytes": self.footprint.total,
             "gpu_weight_bytes": self.footprint.weights,
@@ -87,6 +119,7 @@ def place(
     n_layers: int | None,
     firing: NDArray[np.float64] | None,
     n_states: int = USUAL_STATES,
+    wishes: Wishes = Wishes(),  # noqa: B008
 ) -> Placement:
     """The last `n_layers`, or else as much as fits in `budget` bytes, or else everything.
 
@@ -97,15 +130,17 @@ def place(
     whole = Side(plan, storages or choose_storage(plan, quant, activations))
     why_by_layer = None
     if firing is not None:
-        why_by_layer = why_not_by_neuron(layers_of(plan), firing)
+        why_by_layer = why_not_by_neuron(plan.layers, firing)
         if n_layers is not None:
             why_by_layer = "a number of layers was asked for"
     firing = None if why_by_layer else firing
-    order = Priorities(plan, whole.storages, firing)
+    most_rows = min(wishes.most_rows, _bindable_rows(plan, capabilities))
+    wishes = replace(wishes, is_counted=bool(n_layers), most_rows=most_rows)
+    order = Priorities(plan, whole.storages, firing, wishes)
 
     @cache
     def take(n_parts: int) -> Placement:
-        split = order.split(n_parts) if n_parts < order.n_parts else None
+        split = None if order.is_whole(n_parts) else order.split(n_parts)
         gpu = split.gpu if split else whole
         footprint = count_bytes(
             gpu.plan,
@@ -117,6 +152,7 @@ def place(
             capabilities=capabilities,
             exported=split.exported if split else (),
         )
+        hot_experts = order.hot_experts(n_parts).items()
         return Placement(
             footprint=footprint,
             cpu_weight_bytes=packed_bytes(split.cpu.storages) if split else 0,
@@ -124,7 +160,9 @@ def place(
             n_layers=order.n_layers,
             hot_neurons=order.hot_neurons(n_parts),
             ffn_width=None if firing is None else firing.shape[1],
+            experts=tuple(ExpertShare(each.layer, len(each.experts), n) for each, n in hot_experts),
             head_on_gpu=n_parts > order.n_layers,
+            is_complete=n_parts == order.n_parts,
             why_by_layer=why_by_layer if split else None,
             n_pages=n_pages,
             n_states=n_states,
@@ -159,6 +197,15 @@ def place(
         middle = (fits + too_many) // 2
         fits, too_many = (middle, too_many) if size(middle) <= budget else (fits, middle)
     return take(fits)
+
+
+def _bindable_rows(plan: Plan, capabilities: Capabilities) -> int:
+    """The rows of the widest buffer that a binding holds. Experts have a row for each choice."""
+    buffers = {each for op in plan.operations for each in op.buffers_written()} - {plan.logits}
+    widths = [row_stride(each.width) for each in buffers]
+    mixtures = (op for op in plan.operations if isinstance(op, Experts))
+    widths += [op.n_chosen * row_stride(max(op.experts[0].down.shape)) for op in mixtures]
+    return capabilities.binding_bytes // (4 * max(widths))
 
 
 def _check(plan: Plan, n_layers: int | None) -> None:

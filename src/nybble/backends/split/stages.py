@@ -32,13 +32,25 @@ class Join:
         return np.concatenate((hot, cold), axis=1).take(self.columns, axis=1)
 
 
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """The host chooses the experts of `whole`, and writes each device's routes."""
+
+    whole: ops.Experts
+    hot: Buffer
+    cold: Buffer
+    slots: tuple[ops.Expert, ...]  # on the GPU, each named by the expert that it holds at first
+    sent: ops.Experts | None  # This runs a batch of the experts that a prompt sends to the GPU.
+
+
 @dataclass
 class Work:
     """What the two devices do at the same time. Neither sees the other's results."""
 
     gpu: list[Operation] = field(default_factory=list)
     cpu: list[Operation] = field(default_factory=list)
-    join: Join | None = None
+    join: Join | None = None  # afterwards
+    routing: Routing | None = None  # before
 
 
 @dataclass
@@ -57,6 +69,8 @@ class Stage:
     cpu: Segment | None
     join: Join | None
     drops_rows: bool  # it holds the GPU's SelectOutputRows
+    routing: Routing | None = None
+    sent: Segment | None = None  # of `routing.sent`, which runs any number of times
 
 
 @dataclass(frozen=True)
@@ -78,12 +92,20 @@ class Split:
 
 
 def connect(
-    works: Iterable[Work], whole: Plan, storages: Storages, energies: Mapping[Tensor, Vector]
+    works: Iterable[Work],
+    whole: Plan,
+    storages: Storages,
+    energies: Mapping[Tensor, Vector],
+    max_rows: int,
+    kept: Buffer | None,
 ) -> Split:
-    """SelectOutputRows must be on the GPU. The CPU gets an empty one, to drop the same rows."""
+    """SelectOutputRows must be on the GPU. The CPU gets an empty one, to drop the same rows.
+
+    The host has the last values of `kept` at the end.
+    """
     gpu, cpu, host = _Device(), _Device(), set[Buffer]()
     writers: dict[Buffer, Segment] = {}
-    stages, cpu_must_drop = [], False
+    stages, cpu_must_drop, has_all_rows = [], False, True
 
     def fetch(buffer: Buffer) -> None:
         if buffer not in host:
@@ -99,12 +121,23 @@ def connect(
             # The selection stays outside the segment, whose inputs have lost their rows already.
             cpu.operations.append(ops.SelectOutputRows(()))
             cpu_must_drop = False
-        on_gpu, on_cpu = gpu.add(work.gpu), cpu.add(work.cpu)
-        parts = [(gpu, on_gpu, work.gpu), (cpu, on_cpu, work.cpu)]
-        for _, segment, _ in parts:
-            for buffer in segment.inputs if segment else ():
+        if routing := work.routing:
+            fetch(routing.whole.scores)
+            for routes in (routing.hot, routing.cold):
+                outdate(routes)
+                host.add(routes)
+        on_gpu, on_cpu, sent = gpu.add(work.gpu), cpu.add(work.cpu), None
+        if routing and routing.sent and has_all_rows:
+            gpu.current.discard(routing.hot)
+            # A segment that may not run cannot bring what later ones would count on.
+            if gpu.current.issuperset((routing.sent.source, routing.sent.out)):
+                sent = gpu.add([routing.sent])
+        for segment in filter(None, (on_gpu, on_cpu)):
+            # An operation that fills a part of a buffer reads it, even if nothing has written it.
+            segment.inputs = [each for each in segment.inputs if each in writers or each in host]
+            for buffer in segment.inputs:
                 fetch(buffer)
-        for device, segment, operations in parts:
+        for device, segment, operations in (gpu, on_gpu, work.gpu), (cpu, on_cpu, work.cpu):
             for buffer in (each for op in operations for each in op.buffers_written()):
                 assert segment is not None
                 outdate(buffer)
@@ -117,11 +150,18 @@ def connect(
             host.add(work.join.out)
         drops_rows = any(isinstance(operation, ops.SelectOutputRows) for operation in work.gpu)
         cpu_must_drop |= drops_rows
-        stages.append(Stage(on_gpu, on_cpu, work.join, drops_rows))
+        has_all_rows &= not drops_rows
+        stages.append(Stage(on_gpu, on_cpu, work.join, drops_rows, routing, sent))
+    if kept:
+        fetch(kept)
 
     def side(device: _Device) -> Side:
         plan = replace(
-            whole, operations=tuple(device.operations), layer_starts=(), energies=energies
+            whole,
+            operations=tuple(device.operations),
+            layer_starts=(),
+            energies=energies,
+            max_rows=max_rows,
         )
         tensors = (each for operation in plan.operations for each in operation.matrices())
         return Side(plan, {tensor: storages[tensor] for tensor in tensors})

@@ -111,6 +111,8 @@ def _cells(row: Row) -> dict[str, str]:
     }
     if row["backends"] != "CPU":
         cells["ngl"] = str(row["n_gpu_layers"])
+    if row["n_cpu_moe"]:
+        cells["n_cpu_moe"] = str(row["n_cpu_moe"])
     cells["threads"] = str(row["n_threads"])
     if row["type_k"] != "f16":
         cells |= {"type_k": row["type_k"], "type_v": row["type_v"]}

@@ -65,12 +65,13 @@ class Peer:
 class Contest:
     """A peer's rounds of one job. The first tries every setting, and drops the clear losers."""
 
-    def __init__(self, peer: Peer, work: Workload, gpu_layers: int = 0) -> None:
+    def __init__(self, peer: Peer, work: Workload, gpu_layers: int = 0, n_cpu_moe: int = 0) -> None:
         self.peer = peer
         self.program = peer.program(work)
         candidates = [peer.fixed] if peer.fixed else self.program.candidates()
         if gpu_layers and not peer.has_own_layers:
-            candidates = [(*settings, "-ngl", str(gpu_layers)) for settings in candidates]
+            share = ("-ngl", str(gpu_layers), *(("-ncmoe", str(n_cpu_moe)) if n_cpu_moe else ()))
+            candidates = [(*settings, *share) for settings in candidates]
         self._rates: dict[Phase, dict[Arguments, list[float]]] = {
             phase: {settings: [] for settings in candidates} for phase in self.program.phases(work)
         }

@@ -123,6 +123,10 @@ def peer_layers(gpu: GpuUse | None) -> int:
     return gpu.facts["gpu_layers"] + gpu.facts["head_on_gpu"] if gpu else 0
 
 
+def peer_cpu_moe(gpu: GpuUse | None) -> int:
+    return gpu.facts["n_cpu_moe"] if gpu else 0
+
+
 def run_case(
     case: Case,
     subject: Subject,
@@ -137,7 +141,7 @@ def run_case(
     with start_worker(case) as worker:
         settings = worker.settings
         gpu = settings.gpu
-        contests = [Contest(peer, work, peer_layers(gpu)) for peer in peers]
+        contests = [Contest(peer, work, peer_layers(gpu), peer_cpu_moe(gpu)) for peer in peers]
         limits = None if gpu else measure_limits(settings.threads)
         for index in range(case.rounds):
             trials.append(trial := worker.run_trial())

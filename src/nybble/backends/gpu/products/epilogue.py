@@ -99,14 +99,17 @@ class Epilogues:
     def bindings(self, memory: MemoryPlan) -> list[GpuBuffer]:
         if not self._vectors:
             return []
-        gpu_buffer = memory.constant(
-            np.concatenate([each for _, each in self._vectors], dtype=np.float32)
-        )
-        start = 0
-        for (weight, name, outputs), vector in self._vectors:
-            memory.vector_places[weight, name].append(VectorPlace(gpu_buffer, start, outputs))
-            start += 4 * len(vector)
-        return [gpu_buffer]
+        names, vectors = zip(*self._vectors, strict=True)
+
+        def make() -> GpuBuffer:
+            gpu_buffer, start = memory.constant(np.concatenate(vectors, dtype=np.float32)), 0
+            for (weight, name, outputs), vector in self._vectors:
+                memory.vector_places[weight, name].append(VectorPlace(gpu_buffer, start, outputs))
+                start += 4 * len(vector)
+            return gpu_buffer
+
+        # Layers that take turns in the same slots for experts then have one copy to overwrite.
+        return [memory.shared((names, *(each.ctypes.data for each in vectors)), make)]
 
     def _place(self, stack: list[Projection], name: str, outputs: range) -> int:
         if getattr(stack[0], name) is None:
