@@ -313,6 +313,13 @@ def test_a_strip_beyond_the_binding_limit_is_refused(start, rng):
         start_product(start, encoded_matrix(rng, "F32", 8, 64)[0], binding_bytes=1000)
 
 
+def test_buffers_of_one_name_and_two_widths_are_apart(start, rng):
+    tensor, dense = encoded_matrix(rng, "Q4_0", 32, 64)
+    source, out, x = Buffer("normed", 64), Buffer("normed", 32), normal(rng, FEW, 64)
+    run = start([Linear(source, (Projection(tensor, out),))], [out])
+    assert_within(run({source: x})[0], *multiply(x, dense))
+
+
 def test_a_float_input_is_not_rounded(start, rng):
     tensor, dense = encoded_matrix(rng, "Q4_0", 40, 64)
     source, out, x = Buffer("source", 64), Buffer("out", 40), normal(rng, 256, 64)

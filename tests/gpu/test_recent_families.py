@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.recent import RECENT_FAMILIES, save_recent
-from support.reference import random_tokens
+from support.reference import INT8_TOLERANCE, random_tokens, relative_error
 from support.same_bits import script_drafts
 
 from nybble import LLM, NybbleError
@@ -20,7 +20,7 @@ def assert_close(got, expected, n_layers):
     assert np.abs(got - expected).max() <= 2.0**-10 * n_layers**0.5 * np.abs(expected).max()
 
 
-REFUSED = ("qwen4", "inkling", "gemma4 e", "gpt_oss hybrid", "glm hybrid")
+REFUSED = ("qwen4", "gemma4 e")
 
 
 @pytest.mark.parametrize("family", [each for each in RECENT_FAMILIES if each not in REFUSED])
@@ -36,6 +36,13 @@ def hybrid(tmp_path_factory):
     folder = save_recent("qwen3_5_moe", tmp_path_factory.mktemp("hybrid"))
     with LLM(folder, device="cpu", speculate=False, **EXACT) as cpu:
         yield folder, cpu
+
+
+def test_a_gate_rounds_the_next_products_inputs(hybrid):
+    options = EXACT | {"quant": "int8", "activations": "int8"}
+    with LLM(hybrid[0], device="gpu", **options) as gpu:
+        error = relative_error(gpu.logits(PROMPT[:3]), hybrid[1].logits(PROMPT[:3]))
+    assert error < INT8_TOLERANCE
 
 
 def assert_same_reply(got, expected):

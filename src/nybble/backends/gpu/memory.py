@@ -95,6 +95,10 @@ class Dispatch:
     done_by: int = -1  # It is left out of a piece of a step that includes this operation.
 
 
+class LayerBuffer(Buffer):
+    """A buffer that only one layer uses. Those of one name share memory, whatever their widths."""
+
+
 def row_stride(width: int) -> int:
     """The floats from one row to the next. A row's padding is zero, and must stay so."""
     return -(-width // 32) * 32
@@ -120,9 +124,9 @@ class MemoryPlan:
     def buffer(self, buffer: Buffer) -> GpuBuffer:
         """The place of a Plan's buffer, as float32 values, [rows][row_stride(width)]."""
         n_rows = self.max_logit_rows if buffer == self.logits else self.max_rows
-        # Each layer has its own number of hot neurons. Buffers of one name can share their memory
-        # whatever their widths, as long as they have no padding that must stay zero.
-        key = buffer if buffer.width % 32 else ("unpadded", buffer.name)
+        # Padding must stay zero, so a buffer that has any keeps its own memory.
+        is_shared = isinstance(buffer, LayerBuffer) and not buffer.width % 32
+        key = ("unpadded", buffer.name) if is_shared else buffer
         return self.scratch(key, 4 * n_rows * row_stride(buffer.width))
 
     def scratch(self, key: Hashable, n_bytes: int) -> GpuBuffer:

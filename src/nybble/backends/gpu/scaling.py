@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from nybble.backends.gpu.activations import ACTIVATIONS
+from nybble.backends.gpu.fusing import offer_rounding
 from nybble.backends.gpu.kernel import Argument, Raw, bind
 from nybble.backends.gpu.memory import Dispatch, MemoryPlan, Shader
 from nybble.backends.gpu.wgsl import reduction, shader
@@ -111,16 +112,15 @@ def _by_value(
     memory: MemoryPlan, op: ops.Operation, statements: str, out: ops.Buffer, **arguments: Argument
 ) -> list[Dispatch]:
     """The statements compute y, the value of `out` in this row and column i."""
-    code = shader("rows", "by_value", THREADS=_THREADS)
+    code = shader("rows", "by_value", THREADS=_THREADS, LANES=4)
     formula = f"fn compute(row: u32, i: u32) -> f32 {{ {statements} return y; }}\n"
-    return [
-        bind(
-            memory,
-            Shader(op.label, formula + code.source),
-            lambda n_rows: (-(-out.width // _THREADS), n_rows, 1),
-            {"out": out, "width": out.width, **arguments},
-        )
-    ]
+    dispatch = bind(
+        memory,
+        Shader(op.label, formula + code.source),
+        lambda n_rows: (-(-out.width // (4 * _THREADS)), n_rows, 1),
+        {"out": out, "width": out.width, **arguments},
+    )
+    return [offer_rounding(memory, dispatch, memory.buffer(out))]
 
 
 def _by_run(

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble.backends.cpu.layouts import Storages
+from nybble.backends.gpu.memory import LayerBuffer
 from nybble.backends.split.stages import Join, Work
 from nybble.checkpoints.tensor import Tensor
 from nybble.models.operations import Buffer, Linear, Operation, Projection, Vector
@@ -103,7 +104,7 @@ class Cutter:
 
 
 def _part(buffer: Buffer, rows: Neurons, kind: str) -> Buffer:
-    return Buffer(f"{kind} {buffer.name}", len(rows))
+    return LayerBuffer(f"{kind} {buffer.name}", len(rows))
 
 
 def _find(layer: Sequence[Operation], role: str) -> Linear | None:
