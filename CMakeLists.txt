@@ -126,6 +126,7 @@ else()
     core/bindings/gpu.cpp
     core/bindings/model.cpp
     core/bindings/module.cpp
+    core/bindings/moments.cpp
     core/bindings/program.cpp
     core/bindings/rounding.cpp
     core/bindings/sampling.cpp

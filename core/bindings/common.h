@@ -84,6 +84,7 @@ void bind_experts(nb::module_& m);
 void bind_gpu(nb::module_& m);
 void bind_model(nb::module_& m);
 void bind_rounding(nb::module_& m);
+void bind_moments(nb::module_& m);
 void bind_sampling(nb::module_& m);
 
 }  // namespace nybble

@@ -16,5 +16,6 @@ NB_MODULE(_core, m) {
   nybble::bind_gpu(m);
   nybble::bind_model(m);
   nybble::bind_rounding(m);
+  nybble::bind_moments(m);
   nybble::bind_sampling(m);
 }

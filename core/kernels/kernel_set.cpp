@@ -9,6 +9,7 @@
 #include "kernels/epilogue.h"
 #include "kernels/integer_attention.h"
 #include "kernels/low_rank.h"
+#include "kernels/moments.h"
 #include "kernels/norm.h"
 #include "kernels/probes.h"
 #include "kernels/products.h"
@@ -55,6 +56,8 @@ extern constinit const KernelSet kKernels = {
     .selective_scan = selective_scan,
     .quantize_block = quantize_block,
     .round_span = round_span,
+    .round_moments = moments::round_block,
+    .add_moments = moments::add_products,
     .read_memory = read_memory,
     .repeat_dot = repeat_dot,
     .largest = largest,

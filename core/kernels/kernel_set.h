@@ -8,6 +8,7 @@
 #include "kernels/attention_arguments.h"
 #include "kernels/encoder_arguments.h"
 #include "kernels/low_rank_arguments.h"
+#include "kernels/moment_arguments.h"
 #include "kernels/product_arguments.h"
 #include "kernels/recurrent_arguments.h"
 
@@ -105,6 +106,11 @@ struct KernelSet {
                          const Matrix& matrix, int strip, int block);
   // Chooses the codes of `nybble quantize`. `scratch` has kRoundingScratchBytes.
   void (*round_span)(const RoundingGrid& grid, const RoundingSpan& span, uint8_t* scratch);
+
+  // Rounds x, [kMomentTokens][kMomentChannels], with each token multiplied by its weight.
+  void (*round_moments)(const float* x, const float* weights, MomentBlock& out);
+  // out[i][j] += the sum over the tokens of left's channel i times right's channel j.
+  void (*add_moments)(const MomentBlock& left, const MomentBlock& right, float* out);
 
   // The machine's limits: reading a multiple of 512 bytes, and a loop of the byte dot product on
   // registers alone, which returns how many multiplications it did.

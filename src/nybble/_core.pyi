@@ -21,6 +21,9 @@ MAX_ROUNDED_COLUMNS: int
 MAX_STEP_TOKENS: int
 MOST_EXPERT_ROWS: int  # the choices of tokens that one batch of experts takes
 MAX_THREADS: int
+MOMENT_BLOCK_WORDS: int
+MOMENT_CHANNELS: int
+MOMENT_TOKENS: int
 PAGE_TOKENS: int
 ROUNDED_ROWS: int
 CODEBOOK_RUN: int
@@ -215,6 +218,21 @@ class RoundingGrid:
         scratch: NDArray[np.uint8],
     ) -> None:
         """Fill `codes`, `errors` and `chosen`, on this thread and without the GIL."""
+
+def round_tokens(
+    workers: Workers, x: NDArray[np.float32], weights: _Vector, out: NDArray[np.uint32]
+) -> None:
+    """Round up to MOMENT_TOKENS weighted rows into a block for each MOMENT_CHANNELS columns."""
+
+def add_products(
+    workers: Workers,
+    left: NDArray[np.uint32],  # [runs of tokens, blocks, MOMENT_BLOCK_WORDS]
+    first_row: int,
+    right: NDArray[np.uint32],
+    first_column: int,
+    out: NDArray[np.float32],
+) -> None:
+    """Add to `out` the part of left.T @ right that starts there, on this thread."""
 
 def time_reading(workers: Workers, memory: NDArray[np.uint8]) -> float:
     """Read `memory` once on all threads. Returns bytes a second."""
