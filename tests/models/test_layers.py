@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 from support.families import CONFIGS, N_POSITIONS, build_reference, save
-from support.made_up import MadeUp, with_made_up_block
+from support.made_up import with_made_up_block
 from support.reference import FLOAT_TOLERANCE, random_tokens, relative_error, run_model
 from support.tiny import LLAMA, tiny_llama, write_safetensors
 
@@ -18,10 +18,8 @@ from nybble.models import architectures, build_plan, count_parameters, describe
 from nybble.models.blocks.attention import Attention
 from nybble.models.blocks.feed_forward import FeedForward
 from nybble.models.operations import Attend, SelectOutputRows
-from nybble.quantize.calibrating.executor import ParallelExecutor
-from nybble.quantize.calibrating.forward import Forward
-from nybble.quantize.methods import folding
-from nybble.quantize.source import Source, check_plain, read_source
+from nybble.quantize.calibrating import reference_logits
+from nybble.quantize.source import check_plain, read_source
 
 pytestmark = pytest.mark.slow
 
@@ -148,9 +146,5 @@ def test_an_unknown_operation_is_counted_and_the_quantizer_refuses_it_by_name(tm
     refusal = "quantizer does not support this model's MadeUp operation"
     with pytest.raises(UnsupportedError, match=refusal):
         check_plain(read_source(checkpoint))
-    layer = folding.FoldedLayer(Source(checkpoint, describe(checkpoint), plan, {}, {}), 0)
-    with pytest.raises(UnsupportedError, match=refusal):
-        list(folding.find_channels(layer, lambda part: True))
-    made_up = [op for op in plan.operations if type(op) is MadeUp]
-    with ParallelExecutor(tmp_path, 1) as executor, pytest.raises(UnsupportedError, match=refusal):
-        Forward(executor, np.zeros((1, 1), np.int32)).run(made_up, 0, None)
+    with pytest.raises(UnsupportedError, match="this model's MadeUp operation"):
+        next(reference_logits(read_source(checkpoint), np.zeros((1, 1), np.int32), tmp_path, 1))

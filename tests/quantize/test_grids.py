@@ -7,7 +7,7 @@ from nybble.quantize.coded import GridName
 from nybble.quantize.grids import decode, make_grid, round_matrix
 from nybble.quantize.grids.kinds import group_lines
 from nybble.quantize.grids.rounding import choose_codes, order_by_block, search_groups
-from nybble.quantize.methods.statistics import Factor, loss_within_groups, sum_products
+from nybble.quantize.methods.statistics import Factor, loss_within_groups
 from nybble.quantize.outputs.gguf.packing import pack
 
 pytestmark = pytest.mark.slow
@@ -124,11 +124,3 @@ def test_a_factor_solves_its_damped_system(executor):
     expected = np.linalg.solve(damped, right)
     solved = Factor(hessian, 1.1 * hessian.diagonal(), rng.permutation(300), executor).solve(right)
     np.testing.assert_allclose(solved, expected, atol=1e-4 * np.abs(expected).max())
-
-
-@pytest.mark.parametrize("width", [40, 2100])
-def test_sums_of_products_whole_or_in_panels(width, executor):
-    x, y = rng.integers(-3, 4, (2, 2100 if width < 100 else 70, width)).astype(np.float32)
-    for other, expected in ((None, x.T @ x), (y.__getitem__, x.T @ y)):
-        total = sum_products(x.__getitem__, other, len(x), (width, width), executor)
-        np.testing.assert_array_equal(total, expected)

@@ -5,36 +5,35 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble.models.operations import Vector
+from nybble.checkpoints import Tensor
+from nybble.models.operations import Buffer, Vector
 from nybble.quantize.calibrating.executor import SPILL_BYTES, ParallelExecutor
 from nybble.quantize.calibrating.forward import Forward, Site, read_floats
+from nybble.quantize.calibrating.kernels import Rows
+from nybble.quantize.calibrating.lowering import Stage, lower
 from nybble.quantize.coded import Coded, GridName
 from nybble.quantize.grids import decode, make_grid
 from nybble.quantize.grids.kinds import Floats
 from nybble.quantize.methods import scales
-from nybble.quantize.methods.folding import FoldedLayer, find_channels
-from nybble.quantize.methods.solving import (
-    Clipping,
-    FloatSite,
-    Matrix,
-    Refitting,
-    Solver,
-    StaticFeedback,
-)
+from nybble.quantize.methods.folding import FoldedLayer, find_channels, foldable_weights
+from nybble.quantize.methods.refitting import FloatSite, Refitting
+from nybble.quantize.methods.solving import Clipping, Matrix, Solver, StaticFeedback
 from nybble.quantize.source import Part, Source
 
 METHODS = ("rtn", "awq", "gptq", "best")
 
-State = dict[str, NDArray[Any]]  # the residual stream of each model that the method follows
+State = dict[str, NDArray[Any]]  # what the layers pass on, in each model that the method follows
 Keep = Callable[[Part, Coded | Vector], None]
 
 _PATHS = {"rtn": (), "awq": ("float",), "gptq": ("quantized",), "best": ("float", "quantized")}
-_EMBEDDING, _HEAD = Part(None, "embedding"), Part(None, "head")
+# Up to this many bits on average, the errors of calibrating in 8 bits are lost among the result's.
+_MOST_BITS_FOR_INT8 = 5.5
 
 
 class Quantizer:
@@ -49,10 +48,18 @@ class Quantizer:
         scratch: Path,
         threads: int,
     ) -> None:
-        self.n_stages = source.spec.n_layers + 2
-        self._source, self._method = source, method
-        self._grids = {part: make_grid(name) for part in source.matrices if (name := grid_of(part))}
-        self._head = _HEAD if _HEAD in source.matrices else _EMBEDDING
+        self._source, self._method, self._stages = source, method, lower(source)
+        self.n_stages = len(self._stages)
+        self._grids = {
+            tensor: make_grid(name)
+            for part, tensor in source.matrices.items()
+            if (name := grid_of(part))
+        }
+        self._can_fold = foldable_weights(source, self._grids.__contains__)
+        self._head = source.plan.linears[-1]
+        inner = [each for each in self._grids if source.part_of(each).layer is not None]
+        n_bits = sum(each.n_weights * self._grids[each].bits for each in inner)
+        self._int8 = n_bits <= _MOST_BITS_FOR_INT8 * sum(each.n_weights for each in inner)
         self._windows = np.empty((0, 1), np.int32) if windows is None else windows
         self._executor = ParallelExecutor(scratch, threads)
 
@@ -63,115 +70,143 @@ class Quantizer:
         self._executor.close()
 
     @property
+    def state_bytes(self) -> int:
+        """The size of the largest state."""
+        width = max(sum(buffer.width for buffer in stage.carried) for stage in self._stages)
+        return len(_PATHS[self._method]) * 4 * self._windows.size * width
+
+    @property
     def scratch_bytes(self) -> int:
-        """The most that activations take on disk."""
-        n_outputs = [(part.role, each.shape[0]) for part, each in self._source.matrices.items()]
-        ffn_width = max((n for role, n in n_outputs if role == "up"), default=0)
-        query_width = max((n for role, n in n_outputs if role == "query"), default=0)
-        widths = [ffn_width] + 7 * [max(self._source.spec.width, query_width)]
-        sizes = [4 * self._windows.size * width for width in widths]
-        return len(_PATHS[self._method]) * sum(size for size in sizes if size >= SPILL_BYTES)
+        """The most that activations take on disk, if every buffer of a layer were kept twice."""
+
+        def n_spilled(stage: Stage) -> int:
+            read = {each for op in stage.operations if op.matrices() for each in op.buffers_read()}
+            sizes = [4 * self._windows.size * buffer.width for buffer in read | stage.carried]
+            return 2 * sum(size for size in sizes if size >= SPILL_BYTES)
+
+        return len(_PATHS[self._method]) * max(map(n_spilled, self._stages))
 
     def run(self, stage: int, state: State, keep: Keep) -> State:
         """Do one stage, from the state that the one before returned. `keep` gets its results."""
-        if stage == 0:
-            return self._start(keep)
+        given = self._stages[stage - 1].carried if stage else ()
         paths = {
-            name: Forward(self._executor, self._windows, {self._source.stream: state[name]})
+            name: Forward(
+                self._executor,
+                self._windows,
+                {buffer: state[_key(name, buffer)] for buffer in given},
+                int8=self._int8,
+                runners_up=name == _PATHS[self._method][-1],
+            )
             for name in _PATHS[self._method]
         }
         if stage == self.n_stages - 1:
             self._finish(paths, keep)
             return {}
-        if paths:
-            self._calibrate(FoldedLayer(self._source, stage - 1), paths, keep)
-        else:
-            self._round_plainly([part for part in self._grids if part.layer == stage - 1], keep)
-        return {name: path.buffers[self._source.stream] for name, path in paths.items()}
+        layer = stage - 1 if stage else None
+        own = {each for each in self._grids if self._source.part_of(each).layer == layer}
+        own -= set(self._head.matrices())
+        if paths and stage == 0:
+            next(iter(paths.values())).run(*self._stages[0])
+            paths = dict.fromkeys(paths, next(iter(paths.values())))
+        elif paths:
+            own -= self._calibrate(FoldedLayer(self._stages[stage]), own, paths, keep)
+        self._round_plainly(filter(own.__contains__, self._grids), keep)
+        return {
+            _key(name, buffer): values
+            for name, path in paths.items()
+            for buffer, values in path.buffers.items()
+        }
 
-    def _start(self, keep: Keep) -> State:
-        outer = [part for part in self._grids if part.layer is None and part != self._head]
-        self._round_plainly(outer, keep)
-        if not (names := _PATHS[self._method]):
+    def _calibrate(
+        self, layer: FoldedLayer, own: set[Tensor], paths: dict[str, Forward], keep: Keep
+    ) -> set[Tensor]:
+        """Quantize those of `own` that the layer multiplies, and return them."""
+        ideals: dict[Tensor, Site] = {}
+        done: set[Tensor] = set()
+        lock = Lock()
+
+        def quantize(site: Site) -> dict[Tensor, Rows]:
+            solver, decoded = None, {}
+            for tensor in filter(own.__contains__, site.tensors):
+                change = layer.inputs.get(tensor)
+                ideal = FloatSite(ideals[tensor], change) if tensor in ideals else None
+                solver = solver or make_solver(self._method, self._executor, site, ideal)
+                rows = partial(layer.rows, tensor)
+                coded = solver.solve(Matrix(rows, tensor.shape[0], self._grids[tensor]))
+                decoded[tensor] = partial(_decode_rows, coded)
+                with lock:
+                    keep(self._source.part_of(tensor), coded)
+                    done.add(tensor)
+            return decoded
+
+        def observe(site: Site) -> dict[Tensor, Rows]:
+            if site.weights is None:
+                ideals.update(dict.fromkeys(site.tensors, site))
+            elif "quantized" not in paths:  # All the experts' inputs would be too much to keep.
+                quantize(site)
             return {}
-        path = Forward(self._executor, self._windows)
-        path.run(self._source.operations(-1), None, self._floats)
-        return dict.fromkeys(names, path.buffers[self._source.stream])
-
-    def _calibrate(self, layer: FoldedLayer, paths: dict[str, Forward], keep: Keep) -> None:
-        ideals: dict[Part, Site] = {}
-
-        def observe(site: Site) -> list[Floats]:
-            if site.parts[0].expert is None:
-                ideals.update(dict.fromkeys(site.parts, site))
-            elif "quantized" not in paths:  # all the experts' inputs would be too much to keep
-                self._quantize(layer, {}, keep, site)
-            return self._floats(site)
-
-        def supply_quantized(site: Site) -> list[Floats]:
-            coded = self._quantize(layer, ideals, keep, site)
-            return [decode(coded[p]) if p in coded else layer.matrix(p) for p in site.parts]
 
         if "float" in paths:
-            paths["float"].run(self._source.operations(layer.index), layer.index, observe)
+            paths["float"].run(*layer.stage, observe)
             self._fold(layer, ideals)
-            for part, vector in layer.changed_vectors().items():
+            for part, vector in layer.changed_vectors(self._source).items():
                 keep(part, vector)
         if "quantized" in paths:
-            paths["quantized"].run(list(layer.operations()), layer.index, supply_quantized)
+            paths["quantized"].run(layer.operations(), layer.stage.carried, quantize)
         else:
-            for site in {site.parts: site for site in ideals.values()}.values():
-                self._quantize(layer, ideals, keep, site)
+            for site in dict.fromkeys(ideals.values()):
+                quantize(site)
+        return done
 
-    def _fold(self, layer: FoldedLayer, ideals: dict[Part, Site]) -> None:
-        for channels in find_channels(layer, self._grids.__contains__):
+    def _fold(self, layer: FoldedLayer, ideals: dict[Tensor, Site]) -> None:
+        for channels in find_channels(layer.stage, self._can_fold):
             first = channels.consumers[0]
             inputs, grid = ideals[first].inputs, self._grids[first]
             if self._method == "best":
-                layer.fold(channels, scales.balance(channels, self._source, inputs))
+                layer.fold(channels, scales.balance(channels, inputs, self._executor))
             elif channels.can_scale:
-                change = scales.search(channels, self._source, inputs, grid, self._executor)
-                layer.fold(channels, change)
-
-    def _quantize(
-        self, layer: FoldedLayer, ideals: dict[Part, Site], keep: Keep, site: Site
-    ) -> dict[Part, Coded]:
-        solver, coded = None, {}
-        for part in filter(self._grids.__contains__, site.parts):
-            weights = layer.matrix(part)
-            ideal = FloatSite(ideals[part], layer.inputs.get(part)) if part in ideals else None
-            solver = solver or self._solver(site, ideal)
-            coded[part] = solver.solve(Matrix(weights.__getitem__, len(weights), self._grids[part]))
-            keep(part, coded[part])
-        return coded
-
-    def _solver(self, site: Site, ideal: FloatSite | None) -> Solver:
-        if self._method == "awq":
-            return Clipping(self._executor, site.inputs, ideal.change if ideal else None)
-        if self._method == "gptq":
-            return StaticFeedback(self._executor, site.inputs)
-        return Refitting(self._executor, site, ideal)
+                layer.fold(channels, scales.search(channels, inputs, grid, self._executor))
 
     def _finish(self, paths: dict[str, Forward], keep: Keep) -> None:
-        if self._head not in self._grids:
+        (head,) = self._head.matrices()
+        if head not in self._grids:
             return
-        if not paths or self._grids[self._head].bits == 8:  # calibration would gain nothing
-            self._round_plainly([self._head], keep)
+        if not paths or self._grids[head].bits == 8:  # Calibration would gain nothing.
+            self._round_plainly([head], keep)
             return
-        *ending, head = self._source.operations(self._source.spec.n_layers)
-        (hidden,) = head.buffers_read()
-        path = list(paths.values())[-1]
-        path.run(ending, None, self._floats)
-        solver = self._solver(Site((self._head,), path.buffers[hidden]), None)
-        keep(self._head, solver.solve(self._unread(self._head)))
+        for path in paths.values():
+            path.run(*self._stages[-1])
+        *ideal, site = (Site((head,), path.buffers[self._head.source]) for path in paths.values())
+        part = self._source.part_of(head)
+        # Refitting a tied head would change the embedding.
+        refits = ideal and part.role == "head"
+        solver = make_solver(
+            self._method, self._executor, site, FloatSite(ideal[0], None) if refits else None
+        )
+        keep(part, solver.solve(self._unread(head)))
 
-    def _round_plainly(self, parts: Iterable[Part], keep: Keep) -> None:
-        for part in parts:
-            keep(part, Solver(self._executor).solve(self._unread(part)))
+    def _round_plainly(self, tensors: Iterable[Tensor], keep: Keep) -> None:
+        for tensor in tensors:
+            keep(self._source.part_of(tensor), Solver(self._executor).solve(self._unread(tensor)))
 
-    def _unread(self, part: Part) -> Matrix:
-        tensor = self._source.matrices[part]
-        return Matrix(partial(read_floats, tensor), tensor.shape[0], self._grids[part])
+    def _unread(self, tensor: Tensor) -> Matrix:
+        return Matrix(partial(read_floats, tensor), tensor.shape[0], self._grids[tensor])
 
-    def _floats(self, site: Site) -> list[Floats]:
-        return [read_floats(self._source.matrices[part]) for part in site.parts]
+
+def make_solver(
+    method: str, executor: ParallelExecutor, site: Site, ideal: FloatSite | None = None
+) -> Solver:
+    if method == "rtn":
+        return Solver(executor)
+    if method == "awq":
+        return Clipping(executor, site, ideal.change.scales if ideal and ideal.change else None)
+    return StaticFeedback(executor, site) if method == "gptq" else Refitting(executor, site, ideal)
+
+
+def _key(path: str, buffer: Buffer) -> str:
+    return path if buffer.name == "residual" else f"{path} {buffer.name} {buffer.width}"
+
+
+def _decode_rows(coded: Coded, rows: slice) -> Floats:
+    parameters = {name: values[rows] for name, values in coded.parameters.items()}
+    return decode(Coded(coded.grid, coded.codes[rows], parameters))

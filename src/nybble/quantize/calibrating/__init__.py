@@ -1,4 +1,4 @@
-"""Running a float model a layer at a time, in numpy, to see what each matrix is given."""
+"""Running a float model a layer at a time, to see what each matrix is given."""
 
 from nybble.quantize.calibrating.reference import reference_logits
 

@@ -1,9 +1,10 @@
-"""One stage of a Plan over all the calibration windows."""
+"""Some of a Plan's operations over all the calibration windows."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,23 +12,37 @@ from numpy.typing import NDArray
 from nybble.checkpoints import Tensor
 from nybble.errors import CheckpointError
 from nybble.models import operations as ops
-from nybble.models.state import KVSlot
-from nybble.quantize.calibrating import arithmetic
+from nybble.models.operations import Buffer, Operation
 from nybble.quantize.calibrating.executor import ParallelExecutor
+from nybble.quantize.calibrating.kernels import Packed, Program, Rows, pack
+from nybble.quantize.calibrating.lowering import expert_operations, needed_by
+from nybble.quantize.calibrating.products import sum_products
+from nybble.quantize.calibrating.routing import Routing, Visit
 from nybble.quantize.grids.kinds import Floats
-from nybble.quantize.source import Part, refusal
+
+_EXPERT_TOKENS = 256  # in a piece of work
+# Each thread takes whole experts if their inputs are no wider than this. Wider ones have
+# statistics that are too large to hold for every thread, and enough work to share.
+_NARROW_EXPERT = 3072
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Site:
     """Some matrices, and the activations that they are about to multiply."""
 
-    parts: tuple[Part, ...]
+    tensors: tuple[Tensor, ...]
     inputs: Floats  # [n_tokens, n_in]
     residual: Floats | None = None  # what the product will be added to
+    # Only a routed expert has these: each token's weight, and for its first matrices the mean of
+    # x x^T over all the layer's tokens, whose count is `n_layer_tokens`.
+    weights: Floats | None = None
+    prior: Floats | None = None
+    n_layer_tokens: int = 0
 
 
-Supply = Callable[[Site], Sequence[Floats]]  # the matrices to use, in the order of the parts
+# It gives the weights to use for any of the site's tensors that are not to keep their own.
+# Several threads may call it at once, for different experts.
+Supply = Callable[[Site], Mapping[Tensor, Rows | Packed]]
 
 
 def read_floats(tensor: Tensor, rows: slice | NDArray[np.intp] = np.s_[:]) -> Floats:
@@ -41,103 +56,142 @@ def read_floats(tensor: Tensor, rows: slice | NDArray[np.intp] = np.s_[:]) -> Fl
     return values
 
 
-def parts_of(op: ops.Linear, layer: int | None) -> tuple[Part, ...]:
-    matrices = (each for each in op.weights() if isinstance(each.values, Tensor))
-    return tuple(Part(layer, each.role) for each in matrices)
-
-
 class Forward:
-    """No array changes once it is written, so a Site stays valid for as long as it is kept."""
+    """No array changes once it is written, so a Site stays valid for as long as it is kept.
+
+    With `int8`, products round their weights and inputs as they do in a model of 8 bits. With
+    `runners_up`, an expert's sites also have the tokens that nearly chose it, and a prior.
+    """
 
     def __init__(
         self,
         executor: ParallelExecutor,
         windows: NDArray[np.int32],
-        buffers: dict[ops.Buffer, Floats] | None = None,
+        buffers: Mapping[Buffer, Floats] | None = None,
+        *,
+        int8: bool = False,
+        runners_up: bool = False,
     ) -> None:
-        self.buffers = buffers or {}
-        self._slots: dict[KVSlot, tuple[Floats, Floats]] = {}  # keys, not yet rotated, and values
-        self._executor = executor
-        self._windows = windows
+        self.buffers = dict(buffers or {})
+        self._executor, self._int8, self._runners_up = executor, int8, runners_up
+        self._tokens, self._window_tokens = windows.ravel(), windows.shape[1]
 
-    def run(self, operations: Sequence[ops.Operation], layer: int | None, supply: Supply) -> None:
-        for op in operations:
-            match op:
-                case ops.Embed():
-                    self._embed(op)
-                case ops.Norm():
-                    self._normalize(op)
-                case ops.Linear():
-                    self._multiply(op, layer, supply)
-                case ops.StoreKV():
-                    self._slots[op.slot] = self.buffers.pop(op.key), self.buffers.pop(op.value)
-                case ops.Attend():
-                    self._attend(op)
-                case ops.Experts():
-                    self._mix(op, layer, supply)
-                case ops.SelectOutputRows():
-                    pass  # Calibration wants every row.
-                case _:
-                    raise refusal(op)
+    def run(
+        self, operations: Sequence[Operation], wanted: Set[Buffer], supply: Supply | None = None
+    ) -> None:
+        """Run lowered operations, after which `buffers` holds only those `wanted`."""
+        waiting: list[Operation] = []  # These run together, so their other buffers stay in cache.
+        packed: dict[Tensor, Packed] = {}
+        for place, op in enumerate(operations):
+            if op.matrices():
+                self._run_in_core(waiting, packed, needed_by(operations[place:], wanted))
+                waiting, packed = [], {}
+            if isinstance(op, ops.Embed):
+                self._embed(op)
+            elif isinstance(op, ops.Experts):
+                self._mix(op, supply)
+            else:
+                waiting.append(op)
+                for site in self._sites(op):
+                    packed |= self._pack(op, site, supply(site) if supply else {})
+        self._run_in_core(waiting, packed, wanted)
 
-    def _write(self, out: ops.Buffer, rows_of: Callable[[slice], Floats], accumulate: bool) -> None:
-        before = self.buffers[out] if accumulate else None
-        self.buffers[out] = self._executor.fill(
-            self._windows.size,
-            out.width,
-            lambda rows: rows_of(rows) if before is None else rows_of(rows) + before[rows],
-            self._windows.shape[1],
-        )
+    def _sites(self, op: Operation) -> Iterator[Site]:
+        if isinstance(op, ops.Linear):
+            first = op.projections[0]
+            is_added = first.accumulate and len(op.matrices()) == 1
+            residual = self.buffers[first.out] if is_added else None
+            yield Site(tuple(dict.fromkeys(op.matrices())), self.buffers[op.source], residual)
+        elif isinstance(op, ops.HeadLinear):
+            heads = np.split(self.buffers[op.source], len(op.heads), axis=1)
+            for tensor, x in zip(op.heads, heads, strict=True):
+                yield Site((tensor,), x[:, op.first : op.first + tensor.shape[1]])
+
+    def _pack(
+        self, op: Operation, site: Site, given: Mapping[Tensor, Rows | Packed]
+    ) -> dict[Tensor, Packed]:
+        int8 = self._int8 and not (isinstance(op, ops.Linear) and op.keep_floats)
+        chosen = {each: given.get(each) or partial(read_floats, each) for each in site.tensors}
+        return {
+            each: x if isinstance(x, Packed) else pack(each, x, self._executor, int8=int8)
+            for each, x in chosen.items()
+        }
+
+    def _run_in_core(
+        self, operations: list[Operation], packed: dict[Tensor, Packed], wanted: Set[Buffer]
+    ) -> None:
+        executor, n_tokens = self._executor, len(self._tokens)
+        written = {buffer for op in operations for buffer in op.buffers_written()} & set(wanted)
+        outputs = {buffer: executor.allocate(n_tokens, buffer.width) for buffer in written}
+        if outputs:
+            read = needed_by(operations, set())
+            inputs = {buffer: x for buffer, x in self.buffers.items() if buffer in read}
+            program = Program(operations, packed, self._window_tokens, executor, int8=self._int8)
+
+            def run_window(rows: slice) -> None:
+                views = ({key: x[rows] for key, x in each.items()} for each in (inputs, outputs))
+                program.run(self._tokens[rows].tolist(), *views)
+
+            executor.run(run_window, n_tokens, self._window_tokens)
+        self.buffers = {key: x for key, x in self.buffers.items() if key in wanted} | outputs
 
     def _embed(self, op: ops.Embed) -> None:
-        tokens = self._windows.ravel().astype(np.intp)
-        is_added = op.index == "position"
-        indices = np.arange(len(tokens)) % self._windows.shape[1] if is_added else tokens
-        self._write(op.out, lambda rows: read_floats(op.table, indices[rows]) * op.factor, is_added)
+        """The core would need the whole table in memory."""
+        out = self._executor.allocate(len(self._tokens), op.out.width)
 
-    def _normalize(self, op: ops.Norm) -> None:
-        x = self.buffers[op.source]
-        self._write(op.out, lambda rows: arithmetic.normalize(op, x[rows]), op.accumulate)
+        def fill(rows: slice) -> None:
+            if op.index == "token":
+                out[rows] = read_floats(op.table, self._tokens[rows].astype(np.intp)) * op.factor
+            else:
+                positions = read_floats(op.table, np.s_[: self._window_tokens])
+                out[rows] = self.buffers[op.out][rows] + positions * op.factor
 
-    def _multiply(self, op: ops.Linear, layer: int | None, supply: Supply) -> None:
-        x, first = self.buffers[op.source], op.projections[0]
-        residual = self.buffers[first.out] if first.accumulate else None
-        matrices = iter(supply(Site(parts_of(op, layer), x, residual)))
-        for projection in op.projections:
-            gate = next(matrices) if projection.gate else None
-            self._project(projection, x, next(matrices), gate)
+        self._executor.run(fill, len(out), self._window_tokens)
+        self.buffers[op.out] = out
 
-    def _project(self, op: ops.Projection, x: Floats, weight: Floats, gate: Floats | None) -> None:
-        self._write(
-            op.out, lambda rows: arithmetic.project(op, x[rows], weight, gate), op.accumulate
+    def _mix(self, op: ops.Experts, supply: Supply | None) -> None:
+        executor, x = self._executor, self.buffers[op.source]
+        routing, prior = Routing(op, self.buffers[op.scores]), None
+        if self._runners_up:
+            evenly = np.full(len(x), len(x) ** -0.5, np.float32)
+            prior = sum_products(x.__getitem__, None, evenly, (op.source.width,) * 2, executor)
+
+        def run_expert(which: slice) -> tuple[NDArray[np.intp], Floats]:
+            visit = routing.visit(which.start, with_runners_up=self._runners_up)
+            return visit.tokens, self._run_expert(op, op.experts[which.start], visit, prior, supply)
+
+        n_experts = len(op.experts)
+        if max(op.experts[0].up.shape) <= _NARROW_EXPERT:
+            results = executor.results(run_expert, n_experts, 1)
+        else:
+            results = (run_expert(slice(number, number + 1)) for number in range(n_experts))
+        total = executor.allocate(len(x), op.out.width)
+        total[:] = self.buffers[op.out] if op.accumulate else 0
+        for tokens, result in results:
+            total[tokens] += result
+        self.buffers[op.out] = total
+
+    def _run_expert(
+        self,
+        op: ops.Experts,
+        expert: ops.Expert,
+        visit: Visit,
+        prior: Floats | None,
+        supply: Supply | None,
+    ) -> Floats:
+        if not len(visit.tokens):
+            return np.empty((0, op.out.width), np.float32)
+        x, out = self.buffers[op.source][visit.tokens], Buffer("expert", op.out.width)
+
+        def supply_weighted(site: Site) -> Mapping[Tensor, Rows | Packed]:
+            site = replace(site, weights=visit.weights)
+            if site.inputs is x:
+                site = replace(site, prior=prior, n_layer_tokens=len(self._tokens))
+            return supply(site) if supply else {}
+
+        own = Forward(
+            self._executor, self._tokens[None, visit.tokens], {op.source: x}, int8=self._int8
         )
-
-    def _attend(self, op: ops.Attend) -> None:
-        q, (k, v) = self.buffers.pop(op.query), self._slots.pop(op.slot)
-        self._write(op.out, lambda rows: arithmetic.attend(op, q[rows], k[rows], v[rows]), False)
-
-    def _mix(self, op: ops.Experts, layer: int | None, supply: Supply) -> None:
-        shares = arithmetic.route(op, self.buffers[op.scores])
-        self._write(op.out, self.buffers[op.out].__getitem__, False)
-        for number in range(len(op.experts)):
-            parts = [Part(layer, role, number) for role in ("gate", "up", "down")]
-            self._add_expert(op, parts, shares[:, number], supply)
-
-    def _add_expert(
-        self, op: ops.Experts, parts: list[Part], shares: Floats, supply: Supply
-    ) -> None:
-        (tokens,), step = shares.nonzero(), self._windows.shape[1]
-        x, total = self.buffers[op.source][tokens], self.buffers[op.out]
-        gate, up = supply(Site(tuple(parts[:2]), x))
-
-        def hidden_rows(rows: slice) -> Floats:
-            gated = arithmetic.activate(op.activation, x[rows] @ gate.T) * (x[rows] @ up.T)
-            return gated * shares[tokens[rows], None]
-
-        hidden = self._executor.fill(len(x), len(up), hidden_rows, step)
-        (down,) = supply(Site((parts[2],), hidden))
-
-        def add_rows(rows: slice) -> None:
-            total[tokens[rows]] += hidden[rows] @ down.T
-
-        self._executor.run(add_rows, len(x), step)
+        own._window_tokens = _EXPERT_TOKENS  # An FFN's rows need not form a sequence.
+        own.run(list(expert_operations(op, expert, out, accumulate=False)), {out}, supply_weighted)
+        return own.buffers[out] * (visit.shares[:, None] * np.float32(expert.factor))

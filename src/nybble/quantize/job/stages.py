@@ -9,15 +9,12 @@ import numpy as np
 from nybble.models.operations import Vector
 from nybble.quantize.coded import Coded
 from nybble.quantize.job.config import QuantizeConfig
-from nybble.quantize.job.encoder import N_HELD_OUT, Windows
+from nybble.quantize.job.encoder import Windows
 from nybble.quantize.job.store import Store, stored_bytes
 from nybble.quantize.outputs.base import Output
 from nybble.quantize.quantizer import Quantizer
 from nybble.quantize.source import Part, Source
 from nybble.reporting import progress, say_once
-
-# The float and the quantized model's streams, before a stage and after it.
-_STATE_ARRAYS = 4
 
 
 class Stages:
@@ -31,13 +28,13 @@ class Stages:
         """The most that the job takes at once, with its output, for windows of `n_tokens`."""
         source, n_windows = self._source, self._config.n_windows
         with self._quantizer(np.zeros((n_windows, n_tokens), np.int32)) as quantizer:
-            scratch = quantizer.scratch_bytes
+            scratch, state = quantizer.scratch_bytes, quantizer.state_bytes
         results = sum(
             stored_bytes(source.matrices[part].n_weights, grid)
             for part, grid in self._grids.items()
         )
-        states = _STATE_ARRAYS * (n_windows + N_HELD_OUT) * n_tokens * source.spec.width * 4
-        return results + states + max(scratch, self._output.n_bytes)
+        # The state before a stage stays until the one after it is whole.
+        return results + 2 * state + max(scratch, self._output.n_bytes)
 
     def run(self, windows: Windows, store: Store) -> None:
         first = store.n_finished

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from nybble.quantize.calibrating.executor import ParallelExecutor
 from nybble.quantize.calibrating.forward import read_floats
+from nybble.quantize.calibrating.kernels import Rows, piece_rows
 from nybble.quantize.grids import Grid, decode
 from nybble.quantize.grids.kinds import Floats
 from nybble.quantize.grids.rounding import plain_loss, search_groups
 from nybble.quantize.methods.folding import Change, Channels
 from nybble.quantize.methods.statistics import floored
-from nybble.quantize.source import Source
 
 _STRENGTHS = ((0, 0), (0.25, 0.7), (0.4, 0.7), (0.55, 1), (0.7, 1), (0.85, 1), (1, 1), (1.25, 1))
 _WIDEST = 32  # the most that a scale may differ from 1, which keeps norms well within float16
@@ -20,23 +22,25 @@ _SAMPLE_ROWS, _SAMPLE_TOKENS = 512, 1024
 _FEEDBACK_STRENGTH = 0.4
 
 
-def balance(channels: Channels, source: Source, inputs: Floats) -> Change:
+def balance(channels: Channels, inputs: Floats, executor: ParallelExecutor) -> Change:
     """For error feedback, where a search costs too much. The largest channels come first."""
-    energies, weight_energies = _energies(channels, source, inputs)
+    energies, weight_energies = _energies(channels, inputs, executor)
     scales = np.ones_like(energies)
     if channels.can_scale:
-        scales = _scales(energies, weight_energies, _FEEDBACK_STRENGTH, 1)
+        scales = feedback_scales(energies, weight_energies)
     if not channels.can_reorder:
         return Change(scales)
     return Change(scales, np.argsort(-weight_energies * scales**2, kind="stable"))
 
 
-def search(
-    channels: Channels, source: Source, inputs: Floats, grid: Grid, executor: ParallelExecutor
-) -> Change:
+def feedback_scales(energies: Floats, weight_energies: Floats) -> Floats:
+    return _scales(energies, weight_energies, _FEEDBACK_STRENGTH, 1)
+
+
+def search(channels: Channels, inputs: Floats, grid: Grid, executor: ParallelExecutor) -> Change:
     """AWQ's way: the strengths that give the least error in the outputs, judged on a sample."""
-    energies, weight_energies = _energies(channels, source, inputs)
-    tensors = [source.matrices[part] for part in channels.consumers]
+    energies, weight_energies = _energies(channels, inputs, executor)
+    tensors = channels.consumers
     step = max(1, sum(tensor.shape[0] for tensor in tensors) // _SAMPLE_ROWS)
     weights = np.concatenate([read_floats(tensor, np.s_[::step]) for tensor in tensors])
     x = inputs[:: max(1, len(inputs) // _SAMPLE_TOKENS) | 1]  # odd, to meet every position
@@ -44,19 +48,30 @@ def search(
     candidates = [_scales(energies, weight_energies, *pair) for pair in _STRENGTHS]
 
     def error_of(which: slice) -> float:
-        scales = channels.spread(candidates[which.start], weights.shape[1])
+        scales = candidates[which.start][channels.owners]
         coded = search_groups(weights * scales, grid, plain_loss(importance / scales**2), 9)
         return float(np.square(x @ (decode(coded) / scales - weights).T).sum())
 
     return Change(candidates[np.argmin(list(executor.results(error_of, len(candidates), 1)))])
 
 
-def _energies(channels: Channels, source: Source, inputs: Floats) -> tuple[Floats, Floats]:
+def _energies(
+    channels: Channels, inputs: Floats, executor: ParallelExecutor
+) -> tuple[Floats, Floats]:
     """The sums of squares of each channel's activations, and of its weights."""
-    matrices = (read_floats(source.matrices[part]) for part in channels.consumers)
-    weight_energies = np.sum([np.einsum("ij,ij->j", each, each) for each in matrices], axis=0)
-    energies = np.einsum("ij,ij->j", inputs, inputs)
-    return floored(channels.pool(energies)), floored(channels.pool(weight_energies))
+
+    def by_column(rows: Rows, n_rows: int) -> Floats:
+        def of_piece(piece: slice) -> Floats:
+            x = rows(piece)
+            return np.asarray(np.einsum("ij,ij->j", x, x))
+
+        return np.asarray(sum(executor.results(of_piece, n_rows, piece_rows(inputs.shape[1]))))
+
+    of_weights = [
+        by_column(partial(read_floats, each), each.shape[0]) for each in channels.consumers
+    ]
+    energies = by_column(inputs.__getitem__, len(inputs))
+    return floored(channels.pool(energies)), floored(channels.pool(np.sum(of_weights, axis=0)))
 
 
 def _scales(

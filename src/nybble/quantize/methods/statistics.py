@@ -2,47 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
 from nybble.quantize.calibrating.executor import ParallelExecutor
+from nybble.quantize.calibrating.forward import Site
+from nybble.quantize.calibrating.products import sum_products
 from nybble.quantize.grids.kinds import Floats
 from nybble.quantize.grids.rounding import Loss, Permutation
 
-Rows = Callable[[slice], Floats]
-
-_TOKENS = 2048  # in a sum at a time
 _PANEL = 256
 _LEAST_DAMPING = 0.003  # keeps the factor sound in float32
 _MEDIAN_DAMPING = 0.25
+_PRIOR_TOKENS = 32
 
 
-def sum_products(
-    left: Rows,
-    right: Rows | None,
-    n_tokens: int,
-    shape: tuple[int, int],
-    executor: ParallelExecutor,
-) -> Floats:
-    """left.T @ right over all tokens. Without `right`, left.T @ left."""
-    total = np.zeros(shape, np.float32)
-    if total.size <= _TOKENS**2:
-
-        def product(tokens: slice) -> Floats:
-            x = left(tokens)
-            return x.T @ (right(tokens) if right else x)
-
-        for share in executor.results(product, n_tokens, _TOKENS // 2):
-            total += share
-        return total
-    for start in range(0, n_tokens, _TOKENS):  # a total for each thread would be too large
-        x, y = (rows and _gather(rows, start, n_tokens, executor) for rows in (left, right))
-        assert x is not None
-        _add_product(total, x, y, executor)
-    for start in range(0, 0 if right else len(total), _PANEL):
-        total[:start, start : start + _PANEL] = total[start : start + _PANEL, :start].T
-    return total
+def second_moments(site: Site, executor: ParallelExecutor) -> tuple[Floats, float]:
+    """The weighted sum of x x^T over the site's tokens, and how many even ones it is worth."""
+    x, n_in = site.inputs, site.inputs.shape[1]
+    weights = np.ones(len(x), np.float32) if site.weights is None else site.weights
+    hessian = sum_products(x.__getitem__, None, weights, (n_in, n_in), executor)
+    squares = np.square(weights, dtype=np.float64)
+    mass, spread = squares.sum(), squares @ squares
+    if site.prior is not None:
+        # The layer's tokens together count as much as one token of the expert for each input.
+        hessian += site.prior * np.float32(n_in)
+        mass, spread = mass + n_in, spread + n_in**2 / site.n_layer_tokens
+    return hessian, float(mass**2 / spread)
 
 
 class Factor:
@@ -89,7 +74,7 @@ def loss_within_groups(hessian: Floats, diagonal: Floats, group_size: int) -> Lo
     return Loss(order, (roots**2).ravel().astype(np.float32), coupling.astype(np.float32))
 
 
-def damped_diagonal(hessian: Floats, n_tokens: int) -> Floats:
+def damped_diagonal(hessian: Floats, n_tokens: float) -> Floats:
     """The fewer tokens there are for each input, the more of the correlations are chance.
 
     A share of the median covers inputs that other kinds of text use more. The usual share of the
@@ -97,27 +82,14 @@ def damped_diagonal(hessian: Floats, n_tokens: int) -> Floats:
     """
     energies = floored(hessian.diagonal())
     own_share = _LEAST_DAMPING + len(hessian) / max(n_tokens, 1)
-    return energies * (1 + own_share) + _MEDIAN_DAMPING * float(np.median(energies))
+    doubt = _PRIOR_TOKENS / (_PRIOR_TOKENS + n_tokens)  # A few tokens say little even of sizes.
+    expected = (1 - doubt) * energies + doubt * float(energies.mean())
+    return energies + own_share * expected + _MEDIAN_DAMPING * float(np.median(energies))
 
 
 def floored(energies: Floats) -> Floats:
     """An input that calibration never excited still matters a little."""
     return np.maximum(energies, 1e-3 * np.median(energies) or 1e-3 * energies.mean() or 1)
-
-
-def _gather(rows: Rows, start: int, n_tokens: int, executor: ParallelExecutor) -> Floats:
-    def read(span: slice) -> Floats:
-        return rows(slice(start + span.start, start + span.stop))
-
-    return np.concatenate(list(executor.results(read, min(_TOKENS, n_tokens - start), _PANEL)))
-
-
-def _add_product(total: Floats, x: Floats, y: Floats | None, executor: ParallelExecutor) -> None:
-    def add(span: slice) -> None:
-        other = x[:, : span.stop] if y is None else y
-        total[span, : other.shape[1]] += x[:, span].T @ other
-
-    executor.run(add, len(total), 2 * _PANEL)
 
 
 def _factor_panel(c: Floats, span: slice, executor: ParallelExecutor) -> Floats:
