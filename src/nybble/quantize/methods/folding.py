@@ -103,8 +103,7 @@ def foldable_weights(
     source: Source, is_quantized: Callable[[Tensor], bool]
 ) -> Callable[[Tensor | ops.Vector], bool]:
     """A test for the weights that may change: a file must take them, and only one use see them."""
-    operations = (*source.plan.operations, *(source.mtp.operations if source.mtp else ()))
-    uses = Counter(id(each.values) for op in operations for each in op.weights())
+    uses = Counter(id(each.values) for op in source.plan.operations for each in op.weights())
     written = {*map(id, source.vectors.values())}
     written |= {id(each) for each in source.matrices.values() if is_quantized(each)}
     return lambda values: id(values) in written and uses[id(values)] == 1
