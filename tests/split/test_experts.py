@@ -8,8 +8,9 @@ import pytest
 from support.gpu import adapter  # noqa: F401
 from support.mixtures import write_gguf_mixture
 from support.plans import MIXED, RESIDUAL, WIDTH, attention, plan_of, random_matrix
+from support.recent import save_recent
 from support.reference import FLOAT_TOLERANCE, INT8_TOLERANCE, relative_error
-from support.splits import never, on_cpu, placed, step
+from support.splits import TOKENS, never, on_cpu, placed, step
 
 from nybble import LLM
 from nybble.backends.base import Chunk
@@ -200,3 +201,20 @@ def test_a_vram_budget_and_a_memory_budget_work_together(tmp_path, notices):
     assert re.search(
         r"2 of 2 layers, \d+ of 96 routed experts and the head on", " ".join(notices())
     )
+
+
+@pytest.mark.usefixtures("adapter")
+@pytest.mark.parametrize("family", ["qwen4", "gemma4 experts"])
+def test_cpu_moe_keeps_prefixes_states_and_windows(tmp_path, family):
+    """One has a shared expert and recurrent slots on both devices, and the other has neither."""
+    exact = {"quant": "none", "activations": "float", "threads": 1, "context": 128}
+    greedy, replies = {"max_tokens": 4, "temperature": 0, "ignore_eos": True, "logprobs": 1}, []
+    save_recent(family, tmp_path)
+    for options in ({"speculate": False}, {"vram_budget": "all layers", "cpu_moe": True}):
+        with LLM(tmp_path, **exact, **options) as llm:
+            llm.generate(TOKENS[:40], max_tokens=1)
+            replies.append(llm.generate(TOKENS, **greedy))
+    expected, reply = replies
+    assert (reply.tokens, reply.timings.cached_tokens) == (expected.tokens, 40)
+    chosen = ([each.logprob for each in reply.logprobs] for reply in replies)
+    np.testing.assert_allclose(*chosen, atol=2e-3)

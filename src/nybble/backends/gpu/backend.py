@@ -246,8 +246,10 @@ class GpuBackend:
 
     def _write_rows(self, buffer: Buffer, rows: Rows, first: int = 0) -> None:
         stride = row_stride(buffer.width)
-        if stride > buffer.width:
-            rows = np.pad(rows, ((0, 0), (0, stride - buffer.width)))
+        if stride > buffer.width:  # np.pad would take longer than the write itself.
+            padded = np.zeros((len(rows), stride), np.float32)
+            padded[:, : buffer.width] = rows
+            rows = padded
         target = self._program.memory.buffer(buffer)
         self._open().write(target, rows.astype(np.float32, copy=False), 4 * first * stride)
 

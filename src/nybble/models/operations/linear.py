@@ -176,7 +176,8 @@ class Experts(Operation):
     def reads(self) -> tuple[Operand, ...]:
         score = self.shared.score if self.shared else None
         out = self.out if self.accumulate else None
-        return tuple(filter(None, (self.source, self.scores, score, out)))
+        scores = self.scores if self.experts else None
+        return tuple(filter(None, (self.source, scores, score, out)))
 
     def writes(self) -> tuple[Operand, ...]:
         return (self.out,)
