@@ -156,8 +156,9 @@ def test_work_of_format_1_finishes_with_the_same_bytes(job, interrupt, output, n
     interrupt(**flags)
     file = WorkFolder(output).path / "terms.json"
     terms = json.loads(file.read_text())
-    assert (terms.pop("format"), terms.pop("window length")) == (2, N_TOKENS)
+    assert (terms.pop("format"), terms.pop("window length")) == (3, N_TOKENS)
     assert terms["--group"] == (32 if "format" in flags else None)
+    del terms["--size"]
     terms |= {"version of nybble": "0.1.0", "--group": None}
     if terms["calibration text"]:
         terms["calibration text"] = "of an older tokenizer"
@@ -175,7 +176,7 @@ def test_work_of_a_newer_format_is_refused_and_kept(job, output):
     folder = WorkFolder(output).path
     folder.mkdir()
     (folder / "nybble.lock").touch()
-    (folder / "terms.json").write_text('{"format": 3}')
+    (folder / "terms.json").write_text('{"format": 4}')
     with pytest.raises(InputError, match="Upgrade nybble"):
         job()
     assert (folder / "terms.json").exists()

@@ -13,12 +13,14 @@ from nybble.cli.progress import lasting_progress
 @click.command()
 @click.argument("model")
 @click.option("-o", "--output", required=True, metavar="OUT", help="The file or folder to create.")
+@click.option("--size", metavar="SIZE", help="The best GGUF file of at most this size, like 9GB.")
 @click.option("--method", metavar="M", help="rtn, awq, gptq, or best (the default).")
 @click.option("--format", metavar="F", help="gguf (the default), or an awq or gptq folder.")
 @click.option(
     "--quant",
     metavar="Q",
-    help="For GGUF: Q8_0, Q6_K, Q5_K_M, Q4_K_M (the default), Q4_0, IQ4_NL or Q3_K_M. "
+    help="For GGUF: Q8_0, Q6_K, Q5_K_M, Q4_K_M, Q4_0, IQ4_NL, IQ4_XS, Q3_K_M, IQ3_S, IQ3_XXS, "
+    "Q2_K or IQ2_M; the default is the type in OUT's name, or else Q4_K_M. "
     "For gptq: int2, int3, int4 (the default) or int8. For awq: int4.",
 )
 @click.option("--group", type=int, metavar="N", help="Inputs that share a scale, in a folder.")
@@ -42,6 +44,7 @@ def quantize(model: str, output: str, **flags: Any) -> None:
     quality = report.evaluation
     terminal.write(
         f"{config.output}: {report.description}, method {config.method}\n"
+        f"{report.types}"
         f"size: {format_bytes(report.n_bytes)}, {report.bits_per_weight:.2f} bits per weight\n"
         f"mean KL against the source: {quality.mean_kl:.4g} ± {quality.kl_error:.2g}, "
         f"on held-out text {'from the file' if config.calibration else 'that the model wrote'}\n"

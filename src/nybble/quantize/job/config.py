@@ -17,6 +17,7 @@ from nybble.quantize.outputs.folder import GROUP_SIZES
 from nybble.quantize.outputs.gguf import QUANTS, GgufOutput
 from nybble.quantize.outputs.gptq import GptqOutput
 from nybble.quantize.quantizer import METHODS
+from nybble.quantize.sizing.measuring import N_WINDOWS
 from nybble.quantize.source import Source
 
 FORMATS = ("awq", "gptq", "gguf")
@@ -45,9 +46,9 @@ class QuantizeConfig:
     size: int | None = None  # the most bytes that the file may have
 
     def new_output(self, source: Source) -> Output:
-        """With a size, its types are still to be chosen."""
-        if self.quant is None or self.format == "gguf":
-            return GgufOutput(source, self.quant or "Q8_0")
+        assert self.quant is not None
+        if self.format == "gguf":
+            return GgufOutput(source, self.quant, self.method)
         kind = AwqOutput if self.format == "awq" else GptqOutput
         return kind(source, _BITS[self.quant], self.group)
 
@@ -85,7 +86,7 @@ def read_config(
             f"--group must be one of {', '.join(map(str, GROUP_SIZES))}, not {group}."
         )
     if windows is None:
-        windows = _DEFAULT_WINDOWS
+        windows = N_WINDOWS if method == "rtn" else _DEFAULT_WINDOWS
     load_options = check_options(threads=threads, lora=lora)
     path = _output_path(output, format)
     if size is None:

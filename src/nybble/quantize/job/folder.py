@@ -25,6 +25,7 @@ class WorkFolder:
     def __init__(self, output: Path) -> None:
         self.path = Path(f"{output}.partial")
         self.text = self.path / "text.npy"
+        self.mix = self.path / "mix.json"  # It holds the types that --size chose.
         self.stages = self.path / "stages"
         self.receipt = self.path / "written"  # It holds the output's fingerprint.
         self.scratch = self.path / "scratch"  # Each run empties it.
@@ -131,11 +132,12 @@ class WorkFolder:
             self.path.rmdir()
 
     def _has_work(self) -> bool:
-        return self._terms.exists() and (self.text.exists() or any(self.stages.glob("state.*")))
+        saved = [self.text, self.mix, *self.stages.glob("state.*")]
+        return self._terms.exists() and any(path.exists() for path in saved)
 
     def _empty(self) -> None:
         """Only of what a run puts there. The terms go first, so a kill leaves nothing trusted."""
-        for file in (self._terms, self.text, self.receipt):
+        for file in (self._terms, self.text, self.mix, self.receipt):
             file.unlink(missing_ok=True)
         for folder in (self.stages, self.scratch):
             if folder.exists():

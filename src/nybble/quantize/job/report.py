@@ -18,12 +18,15 @@ from nybble.quantize.calibrating import reference_logits
 from nybble.quantize.job.config import QuantizeConfig
 from nybble.quantize.job.encoder import Windows
 from nybble.quantize.outputs.base import Output
+from nybble.quantize.outputs.gguf import GgufOutput
+from nybble.quantize.sizing.choosing import describe_types
 from nybble.quantize.source import Source
 
 
 @dataclass(frozen=True)
 class Report:
     description: str
+    types: str  # These lines list what --size chose.
     n_bytes: int  # This is the sum over all of the output's files.
     bits_per_weight: float
     evaluation: Evaluation
@@ -41,7 +44,8 @@ def measure(
         with LLM(config.output, threads=config.threads, context=windows.shape[1]) as llm:
             evaluation = evaluate(llm, windows.tolist(), reference)
     bits_per_weight = 8 * n_bytes / count_parameters(source.plan)
-    return Report(output.description, n_bytes, bits_per_weight, evaluation)
+    types = describe_types(output.kinds) if config.size and isinstance(output, GgufOutput) else ""
+    return Report(output.description, types, n_bytes, bits_per_weight, evaluation)
 
 
 class _Reference:

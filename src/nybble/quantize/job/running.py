@@ -18,12 +18,14 @@ from nybble.quantize.job.encoder import N_HELD_OUT, Encoder, Windows
 from nybble.quantize.job.folder import WorkFolder
 from nybble.quantize.job.reading import read_windows
 from nybble.quantize.job.report import Report, measure
+from nybble.quantize.job.sizing import sized_output
 from nybble.quantize.job.stages import Stages
 from nybble.quantize.job.store import Store, reading
 from nybble.quantize.job.terms import job_terms, migrate
 from nybble.quantize.job.writing import write_windows
 from nybble.quantize.merging import merge_lora
 from nybble.quantize.outputs.base import Output
+from nybble.quantize.sizing.choosing import Chooser
 from nybble.quantize.source import Source, read_source
 from nybble.reporting import progress, say_once
 
@@ -77,14 +79,16 @@ def run_on_windows(
 
 
 def _run(config: QuantizeConfig, source: Source, work: WorkFolder) -> Report:
-    output, encoder = config.new_output(source), Encoder(source)
-    windows = None
+    chooser = None if config.size is None else Chooser(source, config.method, config.size)
+    # Until the losses are measured, typical ones give a mix of the right size.
+    output = chooser.output(chooser.choose({})) if chooser else config.new_output(source)
+    encoder, windows = Encoder(source), None
     if config.calibration:
         windows = read_windows(config.calibration, encoder, config.n_windows)
     with work.held():
-        stages = Stages(config, source, output, work.scratch)
         is_written = os.path.lexists(config.output)
         if not is_written:
+            stages = Stages(config, source, output, work.scratch)
             work.check_space(stages.disk_bytes(encoder.n_tokens))
         elif not _is_ours(config.output, work):
             raise _taken(config.output)
@@ -93,9 +97,11 @@ def _run(config: QuantizeConfig, source: Source, work: WorkFolder) -> Report:
         say_once(f"making {config.output}: {output.description}, method {config.method}.")
         if windows is None:
             windows = _own_windows(config, source, encoder, work)
+        if chooser:
+            output = sized_output(config, source, chooser, windows[:-N_HELD_OUT], work)
         if not is_written:
             store = Store(work.stages, source)
-            stages.run(windows[:-N_HELD_OUT], store)
+            Stages(config, source, output, work.scratch).run(windows[:-N_HELD_OUT], store)
             work.empty_scratch()
             _publish(output, store, config.output, work)
         say_once(f"{config.output} is complete. Comparing it with the source.")

@@ -13,7 +13,7 @@ from nybble.quantize.source import Source
 from nybble.reporting import say_once
 
 # A change of the saved files, or of what a method computes from them, needs a new number.
-FORMAT = 2
+FORMAT = 3
 _TEXT = "calibration text"
 
 Terms = dict[str, Any]  # The keys are worded as an error message names them.
@@ -34,6 +34,7 @@ def job_terms(
         "--method": config.method,
         "--format": config.format,
         "--quant": config.quant,
+        "--size": config.size,
         "--group": group,
         "--windows": config.n_windows or None,
         "--seed": None if config.calibration else config.seed,
@@ -42,8 +43,8 @@ def job_terms(
 
 def migrate(saved: Terms, terms: Terms, config: QuantizeConfig) -> Terms:
     """Bring saved terms to the current format. `terms` are those of the job that would resume."""
-    if "format" in saved:
-        return saved
+    if "format" in saved:  # Format 2 had no --size. Its finished layers are as good as they were.
+        return saved | {"format": FORMAT}
     # Format 1 had nybble's version for a number, and left out the defaults of these two settings.
     migrated = {name: saved.get(name) for name in terms}
     migrated |= {"format": FORMAT, "window length": terms["window length"]}
