@@ -11,10 +11,11 @@ import numpy as np
 
 from nybble import _core
 from nybble.backends.gpu.fusing import offer_rounding
-from nybble.backends.gpu.memory import Dispatch, GpuBuffer, MemoryPlan, Shader, row_stride
+from nybble.backends.gpu.memory import ANY_ROWS, Dispatch, GpuBuffer, MemoryPlan, Shader, row_stride
 from nybble.backends.gpu.pages import Bank
 from nybble.backends.gpu.steps import StepLayout
 from nybble.backends.gpu.wgsl import reduction, shader, uniform
+from nybble.errors import UnsupportedError
 from nybble.models.operations import Attend, Buffer, Rope, StoreKV, Vector
 
 THREADS = _core.PAGE_TOKENS
@@ -81,6 +82,11 @@ def attend(
     """A query sees the later rows that the step shows it, but only `ahead` of them."""
     assert not (op.blocks and op.relative)
     size, group_heads = banks[0].size, op.n_heads // op.slot.n_kv_heads
+    if -(-memory.max_rows * max(group_heads, 4) // 4) > ANY_ROWS[-1]:
+        raise UnsupportedError(
+            f"A step of {memory.max_rows:,} tokens is more than a GPU can start at once. "
+            'Lower the context, or use device="cpu".'
+        )
     extra = op.relative.mixes if op.relative else op.blocks or op.query
     profiles = op.relative.profiles if op.relative else np.zeros((0, 1))
     slopes = np.zeros(op.n_heads) if op.slopes is None else op.slopes

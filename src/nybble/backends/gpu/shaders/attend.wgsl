@@ -67,15 +67,15 @@ fn leave_partial(thread: Thread, four: u32, partial: u32, is_member: vec4<bool>,
 fn attend(thread: Thread, group: vec3u, grid: vec3u, first: u32, last: u32) {
   let t = thread.index;
   let row = first / op.group_heads;
-  let four$FOURS = four_of(FOURS * group.z + $FOURS, group.y, first, last);
-  for (var i = t; i < PADDED; i += THREADS) {
-    let queries$FOURS = rotated_four(four$FOURS.row, four$FOURS.head, i);
-    heads[$FOURS * PADDED + i] = scales_of(four$FOURS) * queries$FOURS;
+  if t < FOURS { sights[t] = sight_of(four_of(FOURS * group.z + t, group.y, first, last)); }
+  for (var i = t; i < FOURS * PADDED; i += THREADS) {
+    let four = four_of(FOURS * group.z + i / PADDED, group.y, first, last);
+    heads[i] = rotated_four(four.row, four.head, i % PADDED);
   }
   mix_dimensions(t);
 
-  let begin = sight_of(row).x;
-  var end = sight_of(last / op.group_heads).y;
+  let begin = places_of(row).begin;
+  var end = places_of(last / op.group_heads).end;
   if IS_SPARSE { end = count_chosen(row); }
   var softmax$FOURS = Softmax(vec4f(HIDDEN), vec4f(), vec4f());
   var sums$FOURS_$PARTS = mat4x4f();
@@ -112,7 +112,7 @@ fn attend(thread: Thread, group: vec3u, grid: vec3u, first: u32, last: u32) {
         key_scale = to_scale(bank[start + SCALES + own_slot]);
         value_scale = to_scale(bank[start + SCALES + PAGE + own_slot]);
       }
-      score$FOURS = score_of(four$FOURS, place, product$FOURS * key_scale);
+      score$FOURS = score_of($FOURS, place, product$FOURS * key_scale);
     }
     softmax$FOURS = advance(thread, $FOURS, softmax$FOURS, score$FOURS, value_scale);
     if IS_SPARSE { chosen_values[t] = select(NOWHERE, start + value_at(own_slot, 0u), is_read); }
@@ -139,8 +139,13 @@ fn attend(thread: Thread, group: vec3u, grid: vec3u, first: u32, last: u32) {
       add_to_heads($FOURS, quad + $PARTS * THREADS, sums$FOURS_$PARTS);
     }
   }
-  let partial$FOURS = (((FOURS * group.z + $FOURS) * grid.y + group.y) * grid.x + group.x) * PARTIAL;
-  leave_partial(thread, $FOURS, partial$FOURS, four$FOURS.is_member, softmax$FOURS);
+  var softmaxes: array<Softmax, FOURS>;
+  softmaxes[$FOURS] = softmax$FOURS;
+  for (var four = 0u; four < FOURS; four++) {
+    let number = FOURS * group.z + four;
+    let partial = ((number * grid.y + group.y) * grid.x + group.x) * PARTIAL;
+    leave_partial(thread, four, partial, four_of(number, 0u, first, last).is_member, softmaxes[four]);
+  }
   workgroupBarrier();
 }
 

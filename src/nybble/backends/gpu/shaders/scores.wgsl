@@ -16,12 +16,14 @@ struct Scoring {
 // Each row's chosen blocks if IS_SPARSE, or its mixes of the profiles if IS_RELATIVE.
 @group(0) @binding(6) var<storage> extra: array<f32>;
 
-// The first place that a row sees, and the one after the last.
-fn sight_of(row: u32) -> vec2u {
+// A row sees the places from `begin` to before `end`.
+struct Places { own: u32, begin: u32, end: u32 }
+
+fn places_of(row: u32) -> Places {
   let own = rows.each[row];
   let behind = min(own.position, op.window - 1u);
   let end = select(own.windowed_end, own.end, op.window == 0u);
-  return vec2u(own.place - behind, min(end, own.place + 1u + op.ahead));
+  return Places(own.place, own.place - behind, min(end, own.place + 1u + op.ahead));
 }
 
 // A sparse row's chosen positions count as consecutive.
@@ -34,26 +36,41 @@ fn chosen_place(row: u32, nth: u32) -> u32 {
   return u32(extra[row * row_stride(op.extra_width) + nth / BLOCK]) * BLOCK + nth % BLOCK;
 }
 
-fn places_of(row: vec4u) -> vec4u {
-  return vec4u(
-    rows.each[row.x].place, rows.each[row.y].place, rows.each[row.z].place, rows.each[row.w].place);
+// What the scores of four queries depend on, apart from the keys.
+struct Sight {
+  place: vec4u,
+  begin: vec4u,
+  end: vec4u,
+  mixes: vec4u,  // where they are in `extra`
+  slope: vec4f,
+  scale: vec4f,
 }
 
-fn scales_of(four: Four) -> vec4f {
-  if op.log_length == 0u { return vec4f(op.scale); }
-  let place = places_of(four.row);
-  let stretch = log2(vec4f(place + 1u)) / log2(f32(op.log_length));
-  return op.scale * select(vec4f(1.0), stretch, place >= vec4u(op.log_length));
+var<workgroup> sights: array<Sight, FOURS>;
+
+fn sight_of(four: Four) -> Sight {
+  let x = places_of(four.row.x);
+  let y = places_of(four.row.y);
+  let z = places_of(four.row.z);
+  let w = places_of(four.row.w);
+  let place = vec4u(x.own, y.own, z.own, w.own);
+  var scale = vec4f(op.scale);
+  if op.log_length > 0u {
+    let stretch = log2(vec4f(place + 1u)) / log2(f32(op.log_length));
+    scale *= select(vec4f(1.0), stretch, place >= vec4u(op.log_length));
+  }
+  return Sight(
+    place, vec4u(x.begin, y.begin, z.begin, w.begin), vec4u(x.end, y.end, z.end, w.end),
+    four.row * row_stride(op.extra_width) + four.head * op.n_profiles, constants_at(four.head), scale);
 }
 
-fn relative_bias(four: Four, distance: vec4u) -> vec4f {
-  let mix = four.row * row_stride(op.extra_width) + four.head * op.n_profiles;
+fn relative_bias(mixes: vec4u, distance: vec4u) -> vec4f {
   let column = cache.n_kv_heads * op.group_heads + min(distance, vec4u(op.extent - 1u));
   var sum = vec4f();
   for (var profile = 0u; profile < op.n_profiles; profile++) {
-    let at = mix + profile;
-    let mixes = vec4f(extra[at.x], extra[at.y], extra[at.z], extra[at.w]);
-    sum += mixes * constants_at(column + profile * op.extent);
+    let at = mixes + profile;
+    let shares = vec4f(extra[at.x], extra[at.y], extra[at.z], extra[at.w]);
+    sum += shares * constants_at(column + profile * op.extent);
   }
   return select(vec4f(), sum, distance < vec4u(op.extent));
 }
@@ -65,20 +82,15 @@ fn constants_at(at: vec4u) -> vec4f {
 }
 
 // HIDDEN for the queries that do not see this place.
-fn score_of(four: Four, place: u32, product: vec4f) -> vec4f {
-  var score = product;
+fn score_of(four: u32, place: u32, product: vec4f) -> vec4f {
+  let sight = sights[four];
+  var score = product * sight.scale;
   if op.soft_cap > 0.0 {
     // Some drivers' tanh overflows.
     score = op.soft_cap * tanh(clamp(score / op.soft_cap, vec4f(-15.0), vec4f(15.0)));
   }
-  let distance = places_of(four.row) - place;
-  score -= constants_at(four.head) * vec4f(bitcast<vec4i>(distance));
-  if IS_RELATIVE { score += relative_bias(four, distance); }
-  let x = sight_of(four.row.x);
-  let y = sight_of(four.row.y);
-  let z = sight_of(four.row.z);
-  let w = sight_of(four.row.w);
-  let is_seen =
-    (vec4u(place) >= vec4u(x.x, y.x, z.x, w.x)) & (vec4u(place) < vec4u(x.y, y.y, z.y, w.y));
-  return select(vec4f(HIDDEN), score, is_seen);
+  let distance = sight.place - place;
+  score -= sight.slope * vec4f(bitcast<vec4i>(distance));
+  if IS_RELATIVE { score += relative_bias(sight.mixes, distance); }
+  return select(vec4f(HIDDEN), score, (vec4u(place) >= sight.begin) & (vec4u(place) < sight.end));
 }
