@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support.families import CONFIGS, N_POSITIONS, build_reference, save
 from support.gpu import limited
+from support.relatives import RELATIVES
 from support.tiny import tiny_gguf, tiny_gpt2, tiny_llama
 
 from nybble.backends.base import Chunk
@@ -78,21 +79,30 @@ def assert_close(got, expected, kv="float16", n_layers=2):
     assert np.abs(got - expected).max() <= KV_STEP[kv] * n_layers**0.5 * np.abs(expected).max()
 
 
-@pytest.mark.parametrize("family", [*CONFIGS, "gpt2"])
-def test_every_family_matches_the_cpu(load, tmp_path, family):
+def write_family(folder, family):
     if family == "gpt2":
-        tiny_gpt2(tmp_path)
+        tiny_gpt2(folder)
     else:
-        save(build_reference(CONFIGS[family]), tmp_path, CONFIGS[family])
-    on_cpu = {}
-    for kv in KV_STEP:
-        gpu, cpu = load(tmp_path, kv=kv)
-        cuts = [N_POSITIONS - 1, N_POSITIONS]
-        got, expected = in_chunks(gpu, cuts), in_chunks(cpu, cuts)
-        assert_close(got, expected, kv, n_layers=len(gpu._program.pool.banks))
-        on_cpu[kv] = expected
+        save(build_reference(CONFIGS[family]), folder, CONFIGS[family])
+
+
+@pytest.mark.parametrize("family", [*(each for each in CONFIGS if each not in RELATIVES), "gpt2"])
+def test_every_family_matches_the_cpu(load, tmp_path, family):
+    """test_recent_families.py has the others."""
+    write_family(tmp_path, family)
+    gpu, cpu = load(tmp_path)
+    got, expected = (in_chunks(each, [N_POSITIONS - 1, N_POSITIONS]) for each in (gpu, cpu))
+    assert_close(got, expected, n_layers=len(gpu._program.pool.banks))
+
+
+@pytest.mark.parametrize("family", ["mpt", "gemma2"])  # Only heads of 32 or more are mixed.
+def test_an_int8_cache_has_the_cpus_codes(load, tmp_path, family):
+    write_family(tmp_path, family)
+    backends = *load(tmp_path, kv="int8"), load(tmp_path)[1]
+    got, expected, finer = (in_chunks(each, [N_POSITIONS - 1, N_POSITIONS]) for each in backends)
+    assert_close(got, expected, "int8")
     # Most int8 codes are the CPU's own: other codes would be 1.4 times as far as float16 is.
-    assert np.linalg.norm(got - expected) < np.linalg.norm(on_cpu["float16"] - expected)
+    assert np.linalg.norm(got - expected) < np.linalg.norm(finer - expected)
 
 
 def test_quantizing_on_load_gives_the_cpus_codes(load, tmp_path):

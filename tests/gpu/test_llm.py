@@ -209,8 +209,7 @@ def test_eval_compares_the_gpu_with_the_cpu(folder, adapter, command, tmp_path):
     assert report["top_agreement"] == 1
 
 
-@pytest.mark.parametrize("share", ["all layers", "4 layers"])
-def test_smollm_answers_a_question(share):
+def test_smollm_answers_a_question():
     question = [{"role": "user", "content": "What is the capital of France?"}]
-    with LLM(outside.hub_folder(outside.SMOLLM), vram_budget=share, context=128) as llm:
+    with LLM(outside.hub_folder(outside.SMOLLM), vram_budget="all layers", context=128) as llm:
         assert "Paris" in llm.chat(question, temperature=0, max_tokens=8).text

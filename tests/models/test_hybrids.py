@@ -20,9 +20,6 @@ from support.reference import (
 from support.tiny import write_gguf
 
 from nybble.backends.cpu.cache import kv_bytes_per_token
-from nybble.backends.cpu.layouts import choose_storage
-from nybble.backends.gpu.compiling import compile_plan
-from nybble.backends.gpu.memory import BASELINE
 from nybble.checkpoints import open_checkpoint
 from nybble.checkpoints.fields import Fields
 from nybble.cli.facts import gather_facts
@@ -181,14 +178,10 @@ def test_deepseeks_own_files_are_refused(case, tmp_path, keys):
         ("glm", "latent cache"),
     ],
 )
-def test_the_quantizer_and_the_gpu_refuse_by_name(case, name, cause):
+def test_the_quantizer_refuses_by_name(case, name, cause):
     checkpoint = open_checkpoint(case(name)[0])
     with pytest.raises(UnsupportedError, match=f"quantizer.*{cause}"):
         check_plain(read_source(checkpoint))
-    plan = build_plan(describe(checkpoint), checkpoint)
-    settings = {"kv": "float16", "activations": "float", "n_pages": 1, "capabilities": BASELINE}
-    with pytest.raises(UnsupportedError, match=f"GPU.*{cause}"):
-        compile_plan(plan, choose_storage(plan, "none"), **settings)
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,6 @@ def start_on_cpu(
     workers: Workers,
     account: Account | None,
     store: BlockStore | None,
-    step_tokens: int,
     allotment: Allotment | None,
     streaming: StreamingForecast | None,
 ) -> Engine:
@@ -55,7 +54,6 @@ def start_on_cpu(
                     backends[-1].max_step_tokens, allotment.step_tokens
                 )
         backend = backends[0]
-        backend.max_step_tokens = max(backend.max_step_tokens, step_tokens)
         limits = cache_limits(backends, configs, options.cache_budget, account, allotment)
         fetches = _count_fetches(backend, streaming)
         pace = None

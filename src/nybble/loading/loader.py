@@ -140,7 +140,7 @@ def load(
                 account = open_account(on_gpu.allotment, None) if on_gpu.allotment else None
             else:
                 engine = start_on_cpu(
-                    configs, options, workers, account, store, step, allotment, streaming
+                    configs, options, workers, account, store, allotment, streaming
                 )
                 context, gpu = config.context, None
             if not isinstance(family, str):

@@ -65,10 +65,17 @@ def check_case(case: Case, subject: Subject, peers: Sequence[Peer]) -> None:
         context, cache_bytes = resolved.context, options.cache_budget
         if options.gpu:
             from nybble.backends.gpu.adapters import choose_adapter
+            from nybble.backends.gpu.pages import count_pages
             from nybble.loading.gpu import GpuPlanner
 
             fit = GpuPlanner(checkpoint, configs, options, choose_adapter()).fit()
-            context, cache_bytes = fit.context, fit.n_pages * CpuBackend.page_tokens * token_bytes
+            n_pages = fit.n_pages
+            for group in resolved.plan.cache_groups:  # A window's smaller pool may fill up first.
+                n_own = count_pages(group.window, fit.n_pages, fit.placement.max_rows)
+                n_kept = min(work.n_in, (group.window or work.n_in) + CpuBackend.segment_tokens)
+                if work.batch * n_kept > n_own * CpuBackend.page_tokens:
+                    n_pages = min(n_pages, n_own)
+            context, cache_bytes = fit.context, n_pages * CpuBackend.page_tokens * token_bytes
             if fit.placement.hot_neurons and not all(peer.has_own_layers for peer in peers):
                 raise OptionError(
                     "llama-bench cannot split a layer's neurons as this budget does. "
