@@ -5,11 +5,14 @@ from functools import partial
 
 import numpy as np
 import pytest
+from support.mixtures import N_CHOSEN, N_EXPERTS, write_gguf_mixture
 from support.powerinfer import tiny_powerinfer
 from support.quantized import write_quantized
 from support.quantized_cases import CASES
 from support.splits import placed, read_model
 
+from nybble.backends.gpu.memory import BASELINE
+from nybble.backends.split import Wishes
 from nybble.checkpoints import Tensor, open_checkpoint
 from nybble.checkpoints.tensor import BLOCKS
 from nybble.errors import OptionError
@@ -66,6 +69,23 @@ def test_a_number_of_layers_counts_from_the_last(model):
             placed(plan, n_layers=n_layers, budget=n_bytes - 1)
     whole = placed(plan, n_layers=99)
     assert (whole.is_whole, whole.embedding_on_gpu, whole.cpu_weight_bytes) == (True, True, 0)
+
+
+def test_a_mixture_places_its_experts_last_and_gives_spare_room_to_longer_steps(tmp_path):
+    plan, _ = read_model(write_gguf_mixture(tmp_path / "m.gguf", vocab_size=60_000))
+    options, seen = {"n_pages": 32, "wishes": Wishes(may_send=True)}, []
+    least, most = least_budget(plan, None, **options), placed(plan, **options).footprint.total
+    for budget in np.linspace(least, most, 25, dtype=int).tolist():
+        placement = placed(plan, budget=budget, **options)
+        assert placement.footprint.total <= budget
+        seen.append((placement.gpu_layers, placement.head_on_gpu, placement.max_rows > 256))
+        if any(each.n_on_gpu for each in placement.experts):
+            assert seen[-1][:2] == (2, True)
+    assert {(2, False, True), (2, True, False), (2, True, True)} <= set(seen)
+    narrow = replace(BASELINE, binding_bytes=512 * 4 * N_CHOSEN * 512)  # the experts' hidden rows
+    pinned = {"n_layers": 9, "n_pages": 32, "wishes": Wishes(n_cpu_moe=2)}
+    assert placed(plan, **pinned).max_rows == 128 * N_EXPERTS // N_CHOSEN
+    assert placed(plan, **pinned, capabilities=narrow).max_rows == 512
 
 
 def test_refusals(model):

@@ -22,6 +22,7 @@ class Mixture:
     experts: tuple[Expert, ...]
     layer: int  # the first that uses them
     kind: Hashable | None  # Experts of one kind can take each other's place. None if they differ.
+    least_bytes: int  # of an expert
 
 
 def find_mixtures(plan: Plan, storages: Storages) -> dict[Tensor, Mixture]:
@@ -31,12 +32,17 @@ def find_mixtures(plan: Plan, storages: Storages) -> dict[Tensor, Mixture]:
         for op in operations:
             if isinstance(op, Experts) and key_of(op) not in found:
                 kind, *others = {_kind_of(expert, storages) for expert in op.experts}
-                found[key_of(op)] = Mixture(op.experts, layer, None if others else kind)
+                least = min(_count_bytes(expert, storages) for expert in op.experts)
+                found[key_of(op)] = Mixture(op.experts, layer, None if others else kind, least)
     return found
 
 
 def key_of(op: Experts) -> Tensor:
     return op.experts[0].up
+
+
+def _count_bytes(expert: Expert, storages: Storages) -> int:
+    return sum(storages[tensor].n_bytes for tensor in expert.matrices)
 
 
 def _kind_of(expert: Expert, storages: Storages) -> Hashable:
@@ -76,8 +82,7 @@ class MixtureCutter:
     def _slots_for(self, mixture: Mixture) -> tuple[Expert, ...]:
         """Layers of one kind take turns in the same slots."""
         if mixture.kind not in self._sent_slots:
-            n_bytes = sum(self.storages[tensor].n_bytes for tensor in mixture.experts[0].matrices)
-            experts = mixture.experts[: max(1, _SENT_BYTES // n_bytes)]
+            experts = mixture.experts[: max(1, _SENT_BYTES // mixture.least_bytes)]
             self._sent_slots[mixture.kind] = _as_slots(tuple(map(self._twin, experts)))
         return self._sent_slots[mixture.kind]
 

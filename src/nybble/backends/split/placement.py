@@ -139,8 +139,8 @@ def place(
     order = Priorities(plan, whole.storages, firing, wishes)
 
     @cache
-    def take(n_parts: int) -> Placement:
-        split = None if order.is_whole(n_parts) else order.split(n_parts)
+    def take(n_parts: int, n_rows: int | None = None) -> Placement:
+        split = None if order.is_whole(n_parts) else order.split(n_parts, n_rows)
         gpu = split.gpu if split else whole
         footprint = count_bytes(
             gpu.plan,
@@ -172,6 +172,11 @@ def place(
     def size(n_parts: int) -> int:
         return take(n_parts).footprint.total
 
+    def fits(n_parts: int, budget: int) -> bool:
+        """Counting all the bytes of many experts is slow, and their own often settle it."""
+        hot = order.hot_experts(n_parts).items()
+        return sum(n * each.least_bytes for each, n in hot) <= budget and size(n_parts) <= budget
+
     if n_layers is not None:
         n_parts = n_layers if n_layers <= order.n_layers else order.n_parts
         if budget is not None and size(n_parts) > budget:
@@ -181,7 +186,7 @@ def place(
                 f"{format_bytes(budget)}. Ask for fewer layers, or give the budget alone."
             )
         return take(n_parts)
-    if budget is None or size(order.n_parts) <= budget:
+    if budget is None or fits(order.n_parts, budget):
         return take(order.n_parts)
     if size(1) > budget:
         raise OptionError(
@@ -192,11 +197,14 @@ def place(
     # Placing more parts can need less scratch memory, so the sizes are not sorted. A larger budget
     # still never places fewer parts: both searches try the same counts until one fits only the
     # larger budget, which then searches higher.
-    fits, too_many = 1, order.n_parts
-    while too_many - fits > 1:
-        middle = (fits + too_many) // 2
-        fits, too_many = (middle, too_many) if size(middle) <= budget else (fits, middle)
-    return take(fits)
+    n_parts, too_many = 1, order.n_parts
+    while too_many - n_parts > 1:
+        middle = (n_parts + too_many) // 2
+        n_parts, too_many = (middle, too_many) if fits(middle, budget) else (n_parts, middle)
+    if n_parts == order.n_layers:  # Longer steps can use the room that is too small for the head.
+        longer = (take(n_parts, n_rows) for n_rows in order.step_lengths[:0:-1])
+        return next((each for each in longer if each.footprint.total <= budget), take(n_parts))
+    return take(n_parts)
 
 
 def _bindable_rows(plan: Plan, capabilities: Capabilities) -> int:

@@ -89,18 +89,17 @@ class Priorities:
             self._ranked = np.argsort(-counts, axis=1, kind="stable")
             self._block_layers = _order_blocks(np.take_along_axis(counts, self._ranked, axis=1))
         self._mixtures = find_mixtures(plan, storages)
-        self.mixtures = list(self._mixtures.values())
-        free = [each for each in self.mixtures if each.layer >= wishes.n_cpu_moe]
+        free = [each for each in self._mixtures.values() if each.layer >= wishes.n_cpu_moe]
         self._brought = {each: len(each.experts) for each in free if wishes.is_counted}
         self._slots = [] if wishes.is_counted else _order_slots(free)
-        self._step_lengths = [usual_rows(plan)]
+        self.step_lengths = [usual_rows(plan)]
         longest = min(most_rows(plan), wishes.most_rows // USUAL_STEP_TOKENS * USUAL_STEP_TOKENS)
-        while self._step_lengths[-1] < longest:
-            self._step_lengths.append(min(2 * self._step_lengths[-1], longest))
-        self._may_send = wishes.may_send and bool(self.mixtures)
-        self._n_before_slots = self.n_layers + len(self._step_lengths) + self._may_send
+        while self.step_lengths[-1] < longest:
+            self.step_lengths.append(min(2 * self.step_lengths[-1], longest))
+        self._may_send = wishes.may_send and bool(self._mixtures)
+        self._n_before_slots = self.n_layers + len(self.step_lengths) + self._may_send
         self._can_be_whole = not (
-            plan.tables_on_disk or wishes.kept or len(free) < len(self.mixtures)
+            plan.tables_on_disk or wishes.kept or len(free) < len(self._mixtures)
         )
         n_blocks = len(self._slots) + len(self._block_layers)
         self.n_parts = self._n_before_slots + n_blocks + self._can_be_whole
@@ -130,21 +129,21 @@ class Priorities:
         used = {key_of(op) for layer in layers for op in layer if isinstance(op, ops.Experts)}
         return {each: counts[each] * (key in used) for key, each in self._mixtures.items()}
 
-    def split(self, n_parts: int) -> Split:
+    def split(self, n_parts: int, n_rows: int | None = None) -> Split:
         """Put the first `n_parts` on the GPU, which must be at least one part and not the whole."""
         hot_experts, n_extras = self.hot_experts(n_parts), max(0, n_parts - self.n_layers - 1)
         if self._wishes.is_counted:
             first = self.n_layers - self.gpu_layers(n_parts)
-            is_cut = any(first <= each.layer < self._wishes.n_cpu_moe for each in self.mixtures)
+            is_cut = any(first <= each.layer < self._wishes.n_cpu_moe for each in hot_experts)
             n_extras = self.n_parts * is_cut
         elif all(n == len(each.experts) for each, n in hot_experts.items()):
             n_extras = 0
         cutter = Cutter(dict(self._storages), dict(self._energies))
-        sends = self._may_send and n_extras >= len(self._step_lengths)
+        sends = self._may_send and n_extras >= len(self.step_lengths)
         works = list(
             self._works(n_parts, cutter, MixtureCutter(cutter.storages, sends), hot_experts)
         )
-        n_rows = self._step_lengths[: n_extras + 1][-1]
+        n_rows = n_rows or self.step_lengths[: n_extras + 1][-1]
         kept = self._wishes.kept
         return connect(works, self._plan, cutter.storages, cutter.energies, n_rows, kept)
 
