@@ -11,6 +11,7 @@ from support.splits import TOKENS, converse, on_cpu, placed, step
 from nybble.backends.base import Chunk
 from nybble.backends.cpu.layouts import choose_storage
 from nybble.backends.gpu.backend import GpuBackend, Pending
+from nybble.backends.gpu.compiling import MAX_LOGIT_ROWS
 from nybble.backends.split import backend as split_backend
 from nybble.backends.split import start_backend
 from nybble.backends.split.priorities import Priorities
@@ -116,7 +117,7 @@ def test_more_logits_than_one_pass_holds(gpu, model):
         pages = [backend.allocate_page(0) for _ in range(2)]
         results.append(step(backend, [Chunk(TOKENS, 0, [pages], len(TOKENS))]))
         backend.close()
-    assert len(TOKENS) > GpuBackend.max_logit_rows
+    assert len(TOKENS) > MAX_LOGIT_ROWS
     assert relative_error(*results) < FLOAT_TOLERANCE
 
 

@@ -87,7 +87,8 @@ class Queue:
     """Arguments and results that are not annotated otherwise are wgpu's objects."""
 
     def __init__(self, device: Any) -> None:
-        *self._encoding, self._poll = find_functions()
+        set_pipeline, set_bind_group, dispatch, self._poll = find_functions()
+        self._encoding = set_pipeline, set_bind_group, dispatch
         self._device, self._address = device, address_of(device)
         self._handle, self._queue = device._internal, device.queue._internal
         self._mapping = ffi.new("WGPUBufferMapCallbackInfo *")
