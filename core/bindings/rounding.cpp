@@ -16,27 +16,32 @@ auto data_or_null(const std::optional<Value>& array) {
 }
 
 void set_table(RoundingGrid& grid, Vector table, Vector cubic) {
-  require(table.size() == size_t(grid.n_levels) && table.size() <= std::size(grid.table) &&
-              cubic.size() == std::size(grid.cubic),
+  const size_t n = table.size();
+  require(n == size_t(grid.n_levels) && n <= std::size(grid.table) &&
+              cubic.size() == std::size(grid.cubic) && table(n - 1) - table(0) < 256,
           "a grid's table does not fit it");
   grid.has_table = true;
-  std::copy_n(table.data(), table.size(), grid.table);
+  std::copy_n(table.data(), n, grid.table);
   std::copy_n(cubic.data(), cubic.size(), grid.cubic);
+  for (size_t i = 0; i < sizeof(ByteTable); ++i) {
+    grid.heights[i] = uint8_t(table(std::min(i % 16, n - 1)) - table(0));
+  }
 }
 
-void set_codebook(RoundingGrid& grid, Bytes2 ranks, Bytes2 entries, bool has_even_signs) {
+void set_codebook(RoundingGrid& grid, Bytes2 eighths, Bytes2 entries, bool has_even_signs) {
   RoundingCodebook& book = grid.codebook;
-  const size_t n = ranks.shape(0), quarter_size = ranks.shape(1);
-  const auto is_below = [](const Bytes2& values, size_t limit) {
-    return values.size() && *std::max_element(values.data(), values.data() + values.size()) < limit;
-  };
-  require(grid.has_table && n <= book.kMostValues && quarter_size <= 2 &&
-              is_below(ranks, grid.n_levels / 2) && is_below(entries, n) && entries.shape(1) == 4 &&
-              entries.shape(0) <= book.kMostEntries && (quarter_size == 1 || !has_even_signs),
+  const size_t n = eighths.shape(0), quarter_size = eighths.shape(1);
+  require(grid.has_table && n > 0 && n <= book.kMostValues && entries.shape(1) == 4 &&
+              entries.shape(0) <= book.kMostEntries &&
+              (quarter_size == 1 || (quarter_size == 2 && !has_even_signs)) &&
+              std::all_of(entries.data(), entries.data() + entries.size(),
+                          [&](size_t value) { return value < n; }),
           "a codebook does not fit its grid");
   book = {int(quarter_size), int(n), has_even_signs, {}, {}, {}};
-  for (size_t i = 0; i < ranks.size(); ++i) {
-    book.ranks[i % quarter_size][i / quarter_size] = ranks.data()[i];
+  for (size_t k = 0; k < quarter_size; ++k) {
+    for (size_t i = 0; i < sizeof(ByteTable); ++i) {
+      book.eighths[k][i] = eighths(std::min(i % 16, n - 1), k);
+    }
   }
   uint16_t count = 0;
   for (size_t head = 0; head < n * n; book.starts[++head] = count) {
@@ -48,19 +53,18 @@ void set_codebook(RoundingGrid& grid, Bytes2 ranks, Bytes2 entries, bool has_eve
 }
 
 void round_span(const RoundingGrid& grid, Floats2 weights, Array<const int32_t, 1> inputs,
-                Vector importance, bool feeds_back, std::optional<Floats2> coupling,
-                std::optional<Floats2> carried, std::optional<Floats2> candidates,
-                std::optional<Array<const float, 3>> lines, Array<uint8_t, 2> codes,
-                Array<float, 2> errors, std::optional<Array<float, 3>> chosen,
-                Array<uint8_t, 1> scratch) {
+                Vector importance, std::optional<Floats2> coupling, std::optional<Floats2> carried,
+                std::optional<Floats2> candidates, std::optional<Array<const float, 3>> lines,
+                bool revises, Array<uint8_t, 2> codes, Array<float, 2> errors,
+                Array<float, 3> chosen, Array<uint8_t, 1> scratch) {
   const size_t n_out = weights.shape(0), n_in = weights.shape(1);
   const size_t n = inputs.size(), n_rows = errors.shape(1), size = grid.group_size;
-  const bool is_codebook = grid.style == GridStyle::kCodebook;
+  const bool feeds_back = carried.has_value(), is_codebook = grid.style == GridStyle::kCodebook;
   const bool can_search = candidates && candidates->shape(0) && candidates->shape(1) == 3 &&
-                          n % grid.block_size == 0 && chosen &&
-                          chosen->size() == n / size * kChosenCount * n_rows;
+                          n % grid.block_size == 0 &&
+                          chosen.size() == n / size * kChosenCount * n_rows;
   const bool can_follow = !candidates && lines && lines->size() == 2 * n_out * (n_in / size) &&
-                          (feeds_back || !coupling);
+                          (feeds_back || !coupling) && !revises;
   require(n <= kMostRoundedColumns && n_in % size == 0 && n_rows % kRoundedRows == 0 &&
               n_rows >= n_out && importance.size() == n && errors.shape(0) == n &&
               codes.size() == weights.size() && (!carried || carried->size() == errors.size()) &&
@@ -78,16 +82,16 @@ void round_span(const RoundingGrid& grid, Floats2 weights, Array<const int32_t, 
       .weights = weights.data(),
       .inputs = inputs.data(),
       .importance = importance.data(),
-      .feeds_back = feeds_back,
       .coupling = data_or_null(coupling),
       .coupling_stride = coupling ? int(coupling->shape(1)) : 0,
       .carried = data_or_null(carried),
       .n_candidates = candidates ? int(candidates->shape(0)) : 0,
       .candidates = data_or_null(candidates),
       .lines = data_or_null(lines),
+      .revises = revises,
       .codes = codes.data(),
       .errors = errors.data(),
-      .chosen = data_or_null(chosen),
+      .chosen = chosen.data(),
   };
   const WithoutGil unlocked;
   available_kernels().front()->round_span(grid, span, scratch.data());
@@ -113,18 +117,28 @@ void bind_rounding(nb::module_& m) {
             require(
                 group_size > 0 && block_size > 0 && block_size % group_size == 0 && n_levels > 1,
                 "a grid's sizes are out of range");
-            new (self) RoundingGrid{
-                style, group_size,        block_size,         n_levels,    false,      {},
-                {},    small_range.first, small_range.second, range_share, mean_share, headroom,
-                {}};
+            new (self) RoundingGrid{style,
+                                    group_size,
+                                    block_size,
+                                    n_levels,
+                                    false,
+                                    {},
+                                    {},
+                                    {},
+                                    small_range.first,
+                                    small_range.second,
+                                    range_share,
+                                    mean_share,
+                                    headroom,
+                                    {}};
           },
           "style"_a, "group_size"_a, "block_size"_a, "n_levels"_a, "small_range"_a, "range_share"_a,
           "mean_share"_a, "headroom"_a)
       .def("set_table", set_table, "table"_a, "cubic"_a)
-      .def("set_codebook", set_codebook, "ranks"_a, "entries"_a, "has_even_signs"_a)
-      .def("round_span", round_span, "weights"_a, "inputs"_a, "importance"_a, "feeds_back"_a,
-           "coupling"_a.none(), "carried"_a.none(), "candidates"_a.none(), "lines"_a.none(),
-           "codes"_a.noconvert(), "errors"_a.noconvert(), "chosen"_a.noconvert().none(),
+      .def("set_codebook", set_codebook, "eighths"_a, "entries"_a, "has_even_signs"_a)
+      .def("round_span", round_span, "weights"_a, "inputs"_a, "importance"_a, "coupling"_a.none(),
+           "carried"_a.none(), "candidates"_a.none(), "lines"_a.none(), "revises"_a,
+           "codes"_a.noconvert(), "errors"_a.noconvert(), "chosen"_a.noconvert(),
            "scratch"_a.noconvert());
 }
 

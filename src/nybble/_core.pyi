@@ -198,23 +198,23 @@ class RoundingGrid:
     ) -> None: ...
     def set_table(self, table: _Vector, cubic: _Vector) -> None: ...
     def set_codebook(
-        self, ranks: NDArray[np.uint8], entries: NDArray[np.uint8], has_even_signs: bool
+        self, eighths: NDArray[np.uint8], entries: NDArray[np.uint8], has_even_signs: bool
     ) -> None:
-        """An entry is four indices into `ranks`, whose rows are the values of a quarter."""
+        """An entry is four indices into `eighths`, whose rows are the values of a quarter."""
 
     def round_span(
         self,
         weights: NDArray[np.float32],
         inputs: NDArray[np.int32],
         importance: _Vector,
-        feeds_back: bool,
         coupling: NDArray[np.float32] | None,
         carried: NDArray[np.float32] | None,
         candidates: NDArray[np.float32] | None,
         lines: NDArray[np.float32] | None,
+        revises: bool,
         codes: NDArray[np.uint8],
         errors: NDArray[np.float32],
-        chosen: NDArray[np.float32] | None,
+        chosen: NDArray[np.float32],
         scratch: NDArray[np.uint8],
     ) -> None:
         """Fill `codes`, `errors` and `chosen`, on this thread and without the GIL."""

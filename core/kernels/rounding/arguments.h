@@ -11,6 +11,8 @@ constexpr int kRoundedRows = 64;  // are rounded at a time
 constexpr int kCodebookRun = 8;   // inputs that are rounded together: one entry, or two
 constexpr size_t kRoundingScratchBytes = 8 * kMostRoundedColumns * kRoundedRows * sizeof(float);
 
+using ByteTable = uint8_t[64];  // 16 bytes, repeated to fill the widest vector
+
 enum class GridStyle { kCentred, kOffset, kZero, kCodebook };
 
 // An entry holds the sizes of 4 or 8 weights, and their signs are stored apart. Each quarter of an
@@ -20,7 +22,7 @@ struct RoundingCodebook {
   int quarter_size;  // 1 or 2 weights
   int n_values;
   bool has_even_signs;   // a run must have an even number of negative weights
-  uint8_t ranks[2][16];  // [weight of a quarter][value], among the positive levels
+  ByteTable eighths[2];  // [weight of a quarter][value], its size in eighths
   // A half is first value * n_values + second value. Head h goes with tails[starts[h]] and on.
   uint16_t starts[kMostValues * kMostValues + 1];
   uint8_t tails[kMostEntries];
@@ -35,9 +37,10 @@ struct RoundingGrid {
   int n_levels;
   bool has_table;  // otherwise the levels are 0, 1, 2...
   float table[16];
-  // Rounding this cubic of (x - table[0]) gives an index k such that level k or k + 1 is nearest.
-  // Only a centred table has one, and its levels are whole numbers that span less than 256.
+  // Only a centred table has these two. Rounding the cubic of (x - table[0]) gives an index k such
+  // that level k or k + 1 is the nearest to x.
   float cubic[4];
+  ByteTable heights;            // of the levels above the lowest
   int least_small, most_small;  // both 0 unless the grid is nested; a codebook's smalls are odd
   // A group's first guess at its scale is range_share * its range + mean_share * its mean size.
   // Without an offset, the range is the weight of largest size, which in a codebook has no sign.
@@ -65,19 +68,21 @@ struct RoundingSpan {
   const float* weights;     // [n_out][n_in]
   const int32_t* inputs;    // [n_columns]
   const float* importance;  // [n_columns]
-  // With feedback, a column is rounded to make up for the earlier ones. Without it, a row of the
-  // coupling covers only its own group, and null means zeros.
-  bool feeds_back;
+  // Unless `carried` is null, a column is rounded to make up for the earlier ones. If it is null,
+  // a row of the coupling covers only its own group, and a null coupling means zeros.
   const float* coupling;  // [n_columns][coupling_stride]
   int coupling_stride;
-  const float* carried;  // [n_columns][n_rows], or null for zeros
+  const float* carried;  // [n_columns][n_rows]
   // Each group takes its best candidate. If there are none, it has its scale and offset already.
   int n_candidates;
   const float* candidates;  // [n_candidates], each a RoundingCandidate
   const float* lines;       // [2][n_out][n_in / group_size]
-  uint8_t* codes;           // [n_out][n_in]
-  float* errors;            // [n_columns][n_rows]
-  float* chosen;            // [n_columns / group_size][kChosenCount][n_rows]
+  // To revise is to start from what the three outputs hold, and to change a group only for the
+  // better. `carried` then includes those errors, and the loss's e is how they change.
+  bool revises;
+  uint8_t* codes;  // [n_out][n_in]
+  float* errors;   // [n_columns][n_rows]
+  float* chosen;   // [n_columns / group_size][kChosenCount][n_rows]
 };
 
 }  // namespace nybble

@@ -67,33 +67,42 @@ static Line fit_block(const RoundingGrid& grid, const Column* targets, int w) {
   return {block_unit(scale * share), block_unit(depth * share)};
 }
 
+// `floats` are the group's own scale and offset, or in a nested grid its block's.
+NYBBLE_INLINE Proposal compose(const RoundingGrid& grid, Line floats, Floats small_scale,
+                               Floats small_offset) {
+  const Floats scale = grid.most_small ? small_scale * floats.scale : floats.scale;
+  Floats offset = grid.has_table ? Floats{} : scale * float(-grid.n_levels / 2);
+  if (grid.style == GridStyle::kZero) offset = -small_offset * scale;
+  if (grid.style == GridStyle::kOffset) {
+    offset = grid.most_small ? -small_offset * floats.offset : floats.offset;
+  }
+  return {{scale, offset}, small_scale, small_offset};
+}
+
 NYBBLE_INLINE Proposal propose(const RoundingGrid& grid, const RoundingCandidate& candidate,
                                const Guess& guess, const Line& block) {
+  const auto count_down = [&](Floats scale, Floats unit, int most) {
+    const Floats offset = centring_offset(grid, guess.middle, scale);
+    return round(clamp(candidate.offset_shift - offset * invert(unit), 0, float(most)));
+  };
+  if (!grid.most_small) {
+    const Floats scale = finite_f16(guess.scale * candidate.factor);
+    const Floats offset =
+        centring_offset(grid, guess.middle, scale) + scale * candidate.offset_shift;
+    const bool has_zero = grid.style == GridStyle::kZero;
+    return compose(grid, {scale, finite_f16(offset)}, Floats{},
+                   has_zero ? count_down(scale, scale, grid.n_levels - 1) : Floats{});
+  }
   const auto least = float(grid.least_small), most = float(grid.most_small);
-  Proposal proposal = {};
-  Floats& scale = proposal.line.scale = guess.scale * candidate.factor;
-  if (grid.most_small) {
-    const Floats small = clamp(scale * invert(block.scale), least, most);
-    proposal.small_scale =
-        grid.style == GridStyle::kCodebook
-            ? clamp(2 * round((small - 1) * 0.5f + candidate.scale_shift) + 1, least, most)
-            : clamp(round(small + candidate.scale_shift), least, most);
-    scale = proposal.small_scale * block.scale;
-  } else {
-    scale = finite_f16(scale);
-  }
-  const Floats offset = centring_offset(grid, guess.middle, scale);
-  if (grid.style == GridStyle::kZero || (grid.style == GridStyle::kOffset && grid.most_small)) {
-    const Floats unit = grid.most_small ? block.offset : scale;
-    proposal.small_offset = round(clamp(candidate.offset_shift - offset * invert(unit), 0,
-                                        grid.most_small ? most : float(grid.n_levels - 1)));
-    proposal.line.offset = -proposal.small_offset * unit;
-  } else if (grid.style == GridStyle::kOffset) {
-    proposal.line.offset = finite_f16(offset + scale * candidate.offset_shift);
-  } else if (!grid.has_table) {
-    proposal.line.offset = scale * float(-grid.n_levels / 2);
-  }
-  return proposal;
+  Floats small = clamp(guess.scale * candidate.factor * invert(block.scale), least, most);
+  small = grid.style == GridStyle::kCodebook
+              ? 2 * round((small - 1) * 0.5f + candidate.scale_shift) + 1
+              : round(small + candidate.scale_shift);
+  small = clamp(small, least, most);
+  const bool has_offset = grid.style == GridStyle::kOffset;
+  return compose(
+      grid, block, small,
+      has_offset ? count_down(small * block.scale, block.offset, grid.most_small) : Floats{});
 }
 
 }  // namespace nybble::NYBBLE_ISA::rounding

@@ -23,10 +23,8 @@ struct Nearest {
 // nearest[w][0] is the best entry for the sizes x. With kSides at 2, nearest[w][1] is the best if
 // one of the weights has to take the wrong sign.
 template <int kSides>
-static void search_entries(const RoundingGrid& grid, const Column* x, const float* importance,
+static void search_entries(const RoundingCodebook& book, const Column* x, const float* importance,
                            Nearest (&nearest)[kWays][2]) {
-  const RoundingCodebook& book = grid.codebook;
-  const float* sizes = grid.table + grid.n_levels / 2;
   const int n = book.n_values;
   Column quarters[4][kMostValues][kSides], tails[kMostValues * kMostValues][kSides];
   for (int q = 0; q < 4; ++q) {
@@ -35,7 +33,7 @@ static void search_entries(const RoundingGrid& grid, const Column* x, const floa
       for (int w = 0; w < kWays; ++w) {
         Floats cost = {}, flip = splat(kInfinity);
         for (int k = 0, j = q * book.quarter_size; k < book.quarter_size; ++k, ++j) {
-          const float size = sizes[book.ranks[k][value]];
+          const float size = float(book.eighths[k][value]) / 8;
           cost = fma((x[j][w] - size) * importance[j], x[j][w] - size, cost);
           if (kSides == 2) flip = min(flip, x[j][w] * (4 * size * importance[j]));
         }
@@ -88,9 +86,8 @@ static void search_entries(const RoundingGrid& grid, const Column* x, const floa
 
 // Turns a run of targets, in units of their scale, into the nearest levels that the codebook
 // allows.
-static void round_run(const RoundingGrid& grid, const float* importance, const Column* targets,
+static void round_run(const RoundingCodebook& book, const float* importance, const Column* targets,
                       Column* levels) {
-  const RoundingCodebook& book = grid.codebook;
   const int entry_size = 4 * book.quarter_size;
   Column x[kCodebookRun];
   for (int j = 0; j < kCodebookRun; ++j) {
@@ -99,16 +96,7 @@ static void round_run(const RoundingGrid& grid, const float* importance, const C
   Nearest nearest[2][kWays][2];
   for (int j = 0; j < kCodebookRun; j += entry_size) {
     const auto search = book.has_even_signs ? search_entries<2> : search_entries<1>;
-    search(grid, x + j, importance + j, nearest[j / entry_size]);
-  }
-  // The sizes are whole eighths below 32, so a byte holds each.
-  uint8_t eighths[2][sizeof(Words)];
-  for (int k = 0; k < book.quarter_size; ++k) {
-    for (int i = 0; i < 16; ++i) {
-      eighths[k][i] = uint8_t(8 * grid.table[grid.n_levels / 2 + book.ranks[k][i]]);
-    }
-    for (size_t i = 16; i < sizeof(Words); i += 16)
-      __builtin_memcpy(eighths[k] + i, eighths[k], 16);
+    search(book, x + j, importance + j, nearest[j / entry_size]);
   }
   for (int w = 0; w < kWays; ++w) {
     const auto &first = nearest[0][w], &second = nearest[1][w];
@@ -125,7 +113,8 @@ static void round_run(const RoundingGrid& grid, const float* importance, const C
     for (int q = 0, j = 0; j < kCodebookRun; ++q) {
       const Words value = entries[q / 4] >> (12 - q % 4 * 4) & 15;
       for (int k = 0; k < book.quarter_size; ++k, ++j) {
-        levels[j][w] = to_floats((Ints)(look_up(load<Words>(eighths[k]), value) & 255)) * 0.125f;
+        levels[j][w] =
+            to_floats((Ints)(look_up(load<Words>(book.eighths[k]), value) & 255)) * 0.125f;
         const Floats flip = x[j][w] * levels[j][w] * importance[j];
         flipped = flip < least_flip ? j + Ints{} : flipped;
         least_flip = min(flip, least_flip);

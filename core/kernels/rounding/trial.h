@@ -37,16 +37,11 @@ struct EvenLevels {
 
 struct TabledLevels {
   const RoundingGrid& grid;
-  Words heights;  // of the levels above the lowest, as bytes; so an index of 0 looks up 0
-  float first_middle, last_middle;
+  const Words heights = load<Words>(grid.heights);  // A lane's upper bytes look up 0.
+  const float first_middle = float(grid.heights[1]) / 2;
+  const float last_middle = float(grid.heights[14] + grid.heights[15]) / 2;
 
-  explicit TabledLevels(const RoundingGrid& grid) : grid(grid) {
-    uint8_t bytes[sizeof heights];
-    for (int i = 0; i < 16; ++i) bytes[i] = uint8_t(grid.table[i] - grid.table[0]);
-    for (size_t i = 16; i < sizeof bytes; i += 16) __builtin_memcpy(bytes + i, bytes, 16);
-    heights = load<Words>(bytes);
-    first_middle = float(bytes[1]) / 2, last_middle = float(bytes[14] + bytes[15]) / 2;
-  }
+  explicit TabledLevels(const RoundingGrid& grid) : grid(grid) {}
 
   NYBBLE_INLINE_METHOD Floats nearest(Floats x) const {
     const Floats height = x - grid.table[0], inside = clamp(height, first_middle, last_middle);
@@ -99,7 +94,7 @@ static void try_codebook(const RoundingGrid& grid, const Trial trial, Column& lo
         x[j][w] = (trial.feeds_back ? x[j][w] : targets[j][w]) * lines.inverses[w];
       }
     }
-    round_run(grid, importance, x, trial.levels + first);
+    round_run(grid.codebook, importance, x, trial.levels + first);
     walk(own, kCodebookRun, trial.errors + first, [&](int j, int w, Floats carried_within) {
       const Floats error = fma(-trial.levels[first + j][w], lines.scales[w], targets[j][w]);
       const Floats miss = error + carried[j][w] + carried_within;

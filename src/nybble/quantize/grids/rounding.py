@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,6 @@ from nybble.quantize.grids.kinds import Floats, Grid, group_lines, make_grid
 Permutation = NDArray[np.intp]
 
 PLAIN_EFFORT = 16
-_SKEW = 16  # floats after each row of a square, which keep its rows in different sets of the cache
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,16 @@ class Loss:
     feeds_back: bool = False
 
 
+@dataclass(frozen=True)
+class Revision:
+    """A loss with feedback, seen from each group while all the others stay as they are."""
+
+    importance: Floats
+    couplings: Sequence[Floats]  # among the inputs of each span
+    # What all the errors, [n_in, n_rows] in the inputs' own order, carry into a span.
+    carried: Callable[[slice, Floats], Floats]
+
+
 def plain_loss(importance: NDArray[Any]) -> Loss:
     return Loss(np.arange(len(importance)), importance.astype(np.float32))
 
@@ -44,16 +53,26 @@ def round_matrix(weights: Floats, grid: Grid) -> Coded:
     return search_groups(weights, grid, plain_loss(np.ones(weights.shape[1])))
 
 
-def search_groups(weights: Floats, grid: Grid, loss: Loss, effort: int = PLAIN_EFFORT) -> Coded:
-    """Give each group in turn the candidate of least loss. The order must keep blocks whole."""
-    n_out, n_in = weights.shape
-    chosen = np.empty((n_in // grid.group_size, 4, _padded(n_out)), np.float32)
-    codes = _sweep(weights, grid, loss, list_candidates(grid, effort), chosen, None)
+def search_groups(
+    weights: Floats,
+    grid: Grid,
+    loss: Loss,
+    effort: int = PLAIN_EFFORT,
+    revision: Revision | None = None,
+) -> Coded:
+    """Give each group in turn the candidate of least loss. The order must keep blocks whole.
+
+    With a revision of that loss, each group then gets a second turn, which can only lower it.
+    """
+    sweep = _Sweep(weights, grid, loss.order)
+    sweep.run(loss, list_candidates(grid, effort), None)
+    if revision is not None:
+        sweep.revise(revision, list_candidates(grid, effort // 3))
     places = loss.order[:: grid.group_size].argsort()
     firsts = places[:: grid.block_size // grid.group_size]
 
     def read(which: int, groups: Permutation, dtype: type) -> NDArray[Any]:
-        return chosen[groups, which, :n_out].T.astype(dtype, "C")
+        return sweep.chosen[groups, which, : len(weights)].T.astype(dtype, "C")
 
     parameters = {"scales": read(0, firsts, np.float16)}
     if grid.style == "offset":
@@ -64,13 +83,14 @@ def search_groups(weights: Floats, grid: Grid, loss: Loss, effort: int = PLAIN_E
         parameters["small_offsets"] = read(3, places, np.int8)
     if grid.style == "zero":
         parameters["zeros"] = read(3, places, np.uint8)
-    return Coded(grid.name, codes, parameters)
+    return Coded(grid.name, sweep.codes, parameters)
 
 
 def choose_codes(weights: Floats, coded: Coded, loss: Loss) -> Coded:
     """Keep the scales of `coded`, and choose its codes again. The order must keep runs whole."""
-    lines = np.stack(group_lines(coded))
-    return replace(coded, codes=_sweep(weights, make_grid(coded.grid), loss, None, None, lines))
+    sweep = _Sweep(weights, make_grid(coded.grid), loss.order)
+    sweep.run(loss, None, np.stack(group_lines(coded)))
+    return replace(coded, codes=sweep.codes)
 
 
 def order_by_run(importance: NDArray[Any], grid: Grid) -> Permutation:
@@ -86,6 +106,12 @@ def order_by_block(importance: NDArray[Any], grid: Grid) -> Permutation:
     return _sort_runs(order, importance, grid.block_size, len(order))
 
 
+def list_spans(grid: Grid, n_in: int) -> list[slice]:
+    """The places in the order that the core rounds at a time."""
+    step = _core.MAX_ROUNDED_COLUMNS // grid.block_size * grid.block_size
+    return [slice(start, min(start + step, n_in)) for start in range(0, n_in, step)]
+
+
 def stack_rows(parts: Sequence[Coded]) -> Coded:
     names = parts[0].parameters
     return Coded(
@@ -95,50 +121,62 @@ def stack_rows(parts: Sequence[Coded]) -> Coded:
     )
 
 
-def _sweep(
-    weights: Floats,
-    grid: Grid,
-    loss: Loss,
-    candidates: Floats | None,
-    chosen: Floats | None,
-    lines: Floats | None,
-) -> NDArray[np.uint8]:
-    """The codes. The core rounds a span of columns, and BLAS carries the errors between spans."""
-    weights = np.ascontiguousarray(weights, np.float32)
-    n_out, n_in = weights.shape
-    step = _core.MAX_ROUNDED_COLUMNS // grid.block_size * grid.block_size
-    codes = np.empty(weights.shape, np.uint8)
-    errors = np.empty((n_in if loss.feeds_back else step, _padded(n_out)), np.float32)
-    square = np.empty((step, step + _SKEW), np.float32)
-    scratch = np.empty(_core.ROUNDING_SCRATCH_BYTES, np.uint8)
-    inputs = loss.order.astype(np.int32)
-    for start in range(0, n_in, step):
-        n = min(step, n_in - start)
-        span = slice(start, start + n)
-        coupling, carried = None if loss.coupling is None else loss.coupling[span], None
-        if coupling is not None and loss.feeds_back:
-            carried = coupling[:, :start] @ errors[:start]
-            square[:n, :n], coupling = coupling[:, span], square
-        groups = slice(start // grid.group_size, span.stop // grid.group_size)
-        native_grid(grid).round_span(
-            weights,
-            inputs[span],
-            loss.importance[span],
-            loss.feeds_back,
-            coupling,
-            carried,
-            candidates,
-            lines,
-            codes,
-            errors[span] if loss.feeds_back else errors[:n],
-            None if chosen is None else chosen[groups],
-            scratch,
+class _Sweep:
+    """The core rounds a span of inputs at a time, and BLAS carries the errors between spans."""
+
+    def __init__(self, weights: Floats, grid: Grid, order: Permutation) -> None:
+        n_out, n_in = weights.shape
+        n_rows = n_out + -n_out % _core.ROUNDED_ROWS
+        self._weights, self._grid = np.ascontiguousarray(weights, np.float32), grid
+        self._order, self._spans = order.astype(np.int32), list_spans(grid, n_in)
+        self._errors = np.empty((n_in, n_rows), np.float32)
+        self._scratch = np.empty(_core.ROUNDING_SCRATCH_BYTES, np.uint8)
+        self.codes = np.empty(weights.shape, np.uint8)
+        self.chosen = np.empty((n_in // grid.group_size, 4, n_rows), np.float32)
+
+    def run(self, loss: Loss, candidates: Floats | None, lines: Floats | None) -> None:
+        for span in self._spans:
+            coupling, carried = None if loss.coupling is None else loss.coupling[span], None
+            if coupling is not None and loss.feeds_back:
+                carried = coupling[:, : span.start] @ self._errors[: span.start]
+                coupling = np.ascontiguousarray(coupling[:, span])
+            self._round(span, loss.importance, coupling, carried, candidates, lines, revises=False)
+
+    def revise(self, revision: Revision, candidates: Floats) -> None:
+        by_input = self._errors[self._order.argsort()]
+        for span, coupling in zip(self._spans, revision.couplings, strict=True):
+            carried = revision.carried(span, by_input)
+            self._round(
+                span, revision.importance, coupling, carried, candidates, None, revises=True
+            )
+            by_input[self._order[span]] = self._errors[span]
+
+    def _round(
+        self,
+        span: slice,
+        importance: Floats,
+        coupling: Floats | None,
+        carried: Floats | None,
+        candidates: Floats | None,
+        lines: Floats | None,
+        *,
+        revises: bool,
+    ) -> None:
+        size = self._grid.group_size
+        native_grid(self._grid).round_span(
+            weights=self._weights,
+            inputs=self._order[span],
+            importance=importance[span],
+            coupling=coupling,
+            carried=carried,
+            candidates=candidates,
+            lines=lines,
+            revises=revises,
+            codes=self.codes,
+            errors=self._errors[span],
+            chosen=self.chosen[span.start // size : span.stop // size],
+            scratch=self._scratch,
         )
-    return codes
-
-
-def _padded(n_rows: int) -> int:
-    return n_rows + -n_rows % _core.ROUNDED_ROWS
 
 
 def _sort_runs(order: Permutation, importance: NDArray[Any], inner: int, outer: int) -> Permutation:

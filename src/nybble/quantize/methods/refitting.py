@@ -12,12 +12,16 @@ from nybble.quantize.calibrating.forward import Site
 from nybble.quantize.calibrating.kernels import Rows, multiplier
 from nybble.quantize.calibrating.products import RUN_TOKENS, sum_products
 from nybble.quantize.coded import Coded
-from nybble.quantize.grids import Grid
 from nybble.quantize.grids.kinds import Floats
 from nybble.quantize.grids.rounding import order_by_block
+from nybble.quantize.methods.factoring import Factor, plan_revision
 from nybble.quantize.methods.folding import Change
 from nybble.quantize.methods.solving import Matrix, Solver
-from nybble.quantize.methods.statistics import Factor, damped_diagonal, floored, second_moments
+from nybble.quantize.methods.statistics import damped_diagonal, floored, second_moments
+
+# A revision lowers the loss by about 3%. Its time for a weight grows with the matrix's width.
+_WIDEST_REVISED = 4096
+_SOLVED_COLUMNS = 256  # in a piece of work
 
 
 class FloatSite(NamedTuple):
@@ -40,21 +44,18 @@ class Refitting(Solver):
         self._weights = _token_weights(site)
         self._hessian, n_tokens = second_moments(replace(site, weights=self._weights), executor)
         self._diagonal = damped_diagonal(self._hessian, n_tokens)
-        self._factor: tuple[tuple[int, int], Factor] | None = None
-        self._drift: Floats | None = None
+        self._factor: Factor | None = None
+        self._correction: Floats | None = None
 
     def solve(self, matrix: Matrix) -> Coded:
-        factor = self._factor_for(matrix.grid)
+        order, revision = order_by_block(self._hessian.diagonal(), matrix.grid), None
+        if self._factor is None or not np.array_equal(order, self._factor.loss.order):
+            self._factor = Factor(self._hessian, self._diagonal, order, self._executor)
         if self._ideal is not None:
-            matrix = matrix._replace(rows=self._refitted(matrix, factor, self._ideal))
-        return self._feed_back(matrix, factor.loss)
-
-    def _factor_for(self, grid: Grid) -> Factor:
-        sizes = grid.group_size, grid.block_size
-        if self._factor is None or self._factor[0] != sizes:
-            order = order_by_block(self._hessian.diagonal(), grid)
-            self._factor = sizes, Factor(self._hessian, self._diagonal, order, self._executor)
-        return self._factor[1]
+            matrix = matrix._replace(rows=self._refitted(matrix, self._factor, self._ideal))
+        if len(order) <= _WIDEST_REVISED:
+            revision = plan_revision(self._hessian, self._diagonal, order, matrix.grid)
+        return self._search(matrix, self._factor.loss, revision)
 
     def _refitted(self, matrix: Matrix, factor: Factor, ideal: FloatSite) -> Rows:
         site, n_in = self._site, self._site.inputs.shape[1]
@@ -64,10 +65,14 @@ class Refitting(Solver):
             return (ideal.change.of_channels(x) if ideal.change else x) - site.inputs[tokens]
 
         if site.residual is None and sum(each.shape[0] for each in site.tensors) >= n_in:
-            if self._drift is None:  # One square serves all the site's matrices.
-                self._drift = self._times_inputs(input_drift, n_in)
-            drift = self._drift
-            return lambda rows: (w := matrix.rows(rows)) + factor.solve(drift @ w.T).T
+            if self._correction is None:  # One square serves all the site's matrices.
+                drift = self._times_inputs(input_drift, n_in)
+                solved = self._executor.results(
+                    lambda some: factor.solve(drift[:, some]).T, n_in, _SOLVED_COLUMNS
+                )
+                self._correction = np.concatenate(list(solved))
+            correction = self._correction
+            return lambda rows: (w := matrix.rows(rows)) + w @ correction
         tensor = next(each for each in site.tensors if each.shape[0] == matrix.n_out)
         multiply = multiplier(tensor, matrix.rows, RUN_TOKENS, self._executor)
 

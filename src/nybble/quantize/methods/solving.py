@@ -17,20 +17,18 @@ from nybble.quantize.grids import Grid
 from nybble.quantize.grids.kinds import Floats
 from nybble.quantize.grids.rounding import (
     Loss,
+    Revision,
     choose_codes,
+    order_by_run,
     plain_loss,
     round_matrix,
     search_groups,
     stack_rows,
 )
-from nybble.quantize.methods.statistics import (
-    Factor,
-    damped_diagonal,
-    loss_within_groups,
-    second_moments,
-)
+from nybble.quantize.methods.factoring import Factor, loss_within_groups
+from nybble.quantize.methods.statistics import damped_diagonal, second_moments
 
-_EFFORT = 36  # candidates for a group; 96 lower the loss by under 1%
+_EFFORT = 27  # Twice as much lowers the loss by under 1%.
 _ROWS = 512  # at most, in a piece of work
 
 
@@ -49,8 +47,10 @@ class Solver:
     def solve(self, matrix: Matrix) -> Coded:
         return self._by_rows(matrix, lambda w: round_matrix(w, matrix.grid))
 
-    def _feed_back(self, matrix: Matrix, loss: Loss) -> Coded:
-        return self._by_rows(matrix, lambda w: search_groups(w, matrix.grid, loss, _EFFORT))
+    def _search(self, matrix: Matrix, loss: Loss, revision: Revision | None = None) -> Coded:
+        return self._by_rows(
+            matrix, lambda w: search_groups(w, matrix.grid, loss, _EFFORT, revision)
+        )
 
     def _by_rows(self, matrix: Matrix, round_rows: Callable[[Floats], Coded]) -> Coded:
         n_pieces = 2 * ceil(matrix.n_out / (2 * _ROWS))
@@ -73,7 +73,7 @@ class Clipping(Solver):
 
     def solve(self, matrix: Matrix) -> Coded:
         loss = loss_within_groups(self._hessian, self._diagonal, matrix.grid.group_size)
-        return self._by_rows(matrix, lambda w: search_groups(w, matrix.grid, loss, _EFFORT))
+        return self._search(matrix, loss)
 
 
 class StaticFeedback(Solver):
@@ -81,13 +81,15 @@ class StaticFeedback(Solver):
 
     def __init__(self, executor: ParallelExecutor, site: Site) -> None:
         super().__init__(executor)
-        hessian, n_tokens = second_moments(site, executor)
-        order = np.argsort(-hessian.diagonal(), kind="stable")
-        self._loss = Factor(hessian, damped_diagonal(hessian, n_tokens), order, executor).loss
-        self._plain = plain_loss(self._loss.importance[order.argsort()])
+        self._hessian, n_tokens = second_moments(site, executor)
+        self._diagonal = damped_diagonal(self._hessian, n_tokens)
+        self._loss: Loss | None = None
 
     def solve(self, matrix: Matrix) -> Coded:
+        order = order_by_run(self._hessian.diagonal(), matrix.grid)
+        if self._loss is None or not np.array_equal(order, self._loss.order):
+            self._loss = Factor(self._hessian, self._diagonal, order, self._executor).loss
+        loss, plain = self._loss, plain_loss(self._loss.importance[order.argsort()])
         return self._by_rows(
-            matrix,
-            lambda w: choose_codes(w, search_groups(w, matrix.grid, self._plain), self._loss),
+            matrix, lambda w: choose_codes(w, search_groups(w, matrix.grid, plain), loss)
         )

@@ -34,10 +34,10 @@ def pack(coded: Coded, rows: slice | NDArray[np.intp] = slice(None)) -> Bytes:
         smalls = field("small_scales", "i1") + 32
         fields = [*floats, _weave(smalls >> 4, 2, 1), _weave(smalls, 4, 1), _weave(codes, 4, 16)]
     elif kind in UNITS:
-        fields = [*floats, *_codebook_fields(kind, codes, field("small_scales", "i1") >> 1)]
+        fields = [*floats, *_codebook_fields(kind, codes, field("small_scales", "i1"))]
     elif kind == "Q2_K":
-        smalls = field("small_scales", "i1") | field("small_offsets", "i1") << 4
-        fields = [smalls, _weave(codes, 2, 32), *floats]
+        pairs = field("small_scales", "i1") | field("small_offsets", "i1") << 4
+        fields = [pairs.astype(np.uint8), _weave(codes, 2, 32), *floats]
     elif kind == "Q3_K":
         smalls = field("small_scales", "i1") + 32
         fields = [_weave(codes >> 2, 1, 32), _weave(codes, 2, 32)]
@@ -52,7 +52,8 @@ def pack(coded: Coded, rows: slice | NDArray[np.intp] = slice(None)) -> Bytes:
     return np.concatenate(fields, axis=1, dtype=np.uint8).reshape(len(picked), -1)
 
 
-def _codebook_fields(kind: str, codes: Bytes, smalls: Bytes) -> list[Bytes]:
+def _codebook_fields(kind: str, codes: Bytes, odd_scales: Bytes) -> list[Bytes]:
+    smalls = odd_scales >> 1
     indices, is_negative = split_codes(kind, codes)
     lows, highs = indices.astype(np.uint8), (indices >> 8).astype(np.uint8)
     signs = _weave(is_negative, 1, 1)
