@@ -203,7 +203,6 @@ def test_other_mistakes_are_refused(base, adapters, tmp_path):
         (model, {"lora": tmp_path / "absent"}, CheckpointError, "Check the path"),
         (model, {"lora": [adapters["a"]]}, OptionError, "lora must be"),
         (base, {"lora": adapters, "sparsity": 0.5}, UnsupportedError, "sparsity"),
-        (base, {"lora": adapters, "device": "gpu"}, UnsupportedError, "only on the CPU"),
         (adapters["b"], {}, UnsupportedError, "--lora"),
     ]:
         with pytest.raises(error, match=words):

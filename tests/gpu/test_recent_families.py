@@ -20,10 +20,7 @@ def assert_close(got, expected, n_layers):
     assert np.abs(got - expected).max() <= 2.0**-10 * n_layers**0.5 * np.abs(expected).max()
 
 
-REFUSED = ("qwen4", "gemma4 e")
-
-
-@pytest.mark.parametrize("family", [each for each in RECENT_FAMILIES if each not in REFUSED])
+@pytest.mark.parametrize("family", RECENT_FAMILIES)
 def test_a_family_matches_the_cpu(tmp_path, family):
     with LLM(save_recent(family, tmp_path), device="cpu", **EXACT) as cpu:
         expected = cpu.logits(PROMPT)

@@ -71,7 +71,10 @@ class GpuPlanner:
         assert options.gpu is not None
         self._name, self._configs, self._config = checkpoint.name, configs, configs[0]
         self._options, self._share, self._adapter = options, options.gpu, adapter
-        self._firing = firing_counts(checkpoint, self._config.spec)
+        # An adapter's factors span all of a layer's neurons.
+        self._firing = (
+            None if self._config.adapters else firing_counts(checkpoint, self._config.spec)
+        )
         self._page_bytes = PAGE_TOKENS * sum(config.costs.kv_bytes for config in configs)
         self._wishes = Wishes(
             n_cpu_moe=self._share.n_cpu_moe,
@@ -197,6 +200,7 @@ class GpuPlanner:
             cpus=self._config.threads.cpus,
             lazy_experts=fit.placement.cpu_weight_bytes >= LEAST_LAZY_BYTES,
             expert_bounds=allotment.expert_bounds if allotment else None,
+            n_adapters=len(self._config.adapters),
         )
         if allotment is not None:
             backend.max_step_tokens = min(backend.max_step_tokens, allotment.step_tokens)

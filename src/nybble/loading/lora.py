@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 
 from nybble.backends.cpu.cache import attends_in_integers
 from nybble.backends.cpu.lora import PackedUpdate, pack_lora
+from nybble.backends.gpu.lora import attach_updates
 from nybble.checkpoints import Checkpoint
 from nybble.checkpoints.lora import read_lora
 from nybble.errors import UnsupportedError
 from nybble.loading.config import ResolvedConfig
-from nybble.loading.lora_option import LoraSource, gpu_refusal
+from nybble.loading.lora_option import LoraSource
 from nybble.loading.options import LoadOptions
 from nybble.models.lora.fitting import fit_lora
 
@@ -51,8 +52,6 @@ def with_lora(
         sources = (LoraSource("", checkpoint.adapter, is_default=True),)
     if not sources:
         return config
-    if options.gpu:
-        raise gpu_refusal()
     if config.plan.is_sparse or any(linear.gating for linear in config.plan.linears):
         raise UnsupportedError("LoRA adapters do not work with sparsity. Set sparsity to 0.")
     as_halves = attends_in_integers(config.storages, options.activations)
@@ -63,5 +62,7 @@ def with_lora(
         lora = replace(lora, updates=tuple(scaled))
         fitted = fit_lora(lora, checkpoint, config.spec, config.plan)
         adapters.append(LoraConfig(source, pack_lora(fitted, as_halves=as_halves)))
+    if options.gpu:
+        config = replace(config, plan=attach_updates(config.plan, [a.updates for a in adapters]))
     n_bytes = sum(each.n_bytes for each in adapters)
     return replace(config, adapters=tuple(adapters), weight_bytes=config.weight_bytes + n_bytes)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from nybble.engine.checks import show
-from nybble.errors import OptionError, UnsupportedError
+from nybble.errors import OptionError
 
 
 class LoraSource(NamedTuple):
@@ -27,14 +27,6 @@ def check_lora(lora: object) -> tuple[LoraSource, ...]:
         if not isinstance(name, str) or not name.strip():
             raise OptionError(f"An adapter's name must be text, not {show(name)}.", field="lora")
     return tuple(LoraSource(name, _check_path(path)) for name, path in lora.items())
-
-
-def gpu_refusal() -> UnsupportedError:
-    return UnsupportedError(
-        "LoRA adapters run only on the CPU. Leave out device and vram_budget, or merge the "
-        "adapter with `nybble quantize --lora`.",
-        field="lora",
-    )
 
 
 def own_name(path: str | os.PathLike[str]) -> str:

@@ -11,7 +11,7 @@ from nybble import _core
 from nybble.engine.checks import choice, number, show, whole_number
 from nybble.errors import OptionError
 from nybble.loading.devices import GpuShare, check_device
-from nybble.loading.lora_option import LoraSource, check_lora, gpu_refusal
+from nybble.loading.lora_option import LoraSource, check_lora
 from nybble.machine import ThreadChoice, default_threads, parse_bytes
 from nybble.vision.family import MAX_IMAGE_TOKENS
 
@@ -114,8 +114,6 @@ def check_options(
         lora=check_lora(lora),
         gpu=check_device(device, vram_budget, cpu_moe),
     )
-    if options.gpu and options.lora:
-        raise gpu_refusal()
     if options.gpu and options.sparsity:
         raise OptionError(
             "A sparsity share works only on the CPU. Leave out sparsity, or else device and "

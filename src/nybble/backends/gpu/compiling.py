@@ -9,6 +9,7 @@ from nybble.backends.base import USUAL_STEP_TOKENS
 from nybble.backends.cpu.layouts import Storages
 from nybble.backends.gpu import attention, encoder, products, recurrent, rowwise, sparse_attention
 from nybble.backends.gpu.fusing import fuse_rounding
+from nybble.backends.gpu.lora import AdaptedEmbed
 from nybble.backends.gpu.memory import (
     BufferView,
     Capabilities,
@@ -18,6 +19,7 @@ from nybble.backends.gpu.memory import (
     row_stride,
 )
 from nybble.backends.gpu.pages import Pool
+from nybble.backends.gpu.products import low_rank
 from nybble.backends.gpu.products.heads import head_linear
 from nybble.backends.gpu.scaling import compile_scaling
 from nybble.backends.gpu.states import USUAL_STATES, StatePool
@@ -194,6 +196,10 @@ def _compile_operation(
     memory: MemoryPlan, layout: StepLayout, pool: Pool, states: StatePool, op: ops.Operation
 ) -> list[Dispatch]:
     match op:
+        case AdaptedEmbed():
+            return low_rank.adapted_embed(memory, op)
+        case ops.Linear() if low_rank.is_adapted(op):
+            return low_rank.adapted_linear(memory, op)
         case ops.Embed():
             return products.embed(memory, op)
         case ops.Norm():

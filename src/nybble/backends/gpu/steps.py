@@ -18,7 +18,7 @@ from nybble.models.plan import Plan
 from nybble.models.state import BLOCK_TOKENS
 
 INDEX_LAG = BLOCK_TOKENS - 1  # A block's last row stores its key, turned for the block's start.
-_FIELDS = 9  # of a Row in shaders/rows.wgsl
+_FIELDS = 10  # of a Row in shaders/rows.wgsl
 _MOST_CHUNKS = 256  # that a step has page tables for
 _ROTATING = ops.StoreKV | ops.Attend | ops.StoreIndex | ops.ChooseBlocks | ops.WriteAngles
 
@@ -91,9 +91,10 @@ class StepLayout:
                 if image.bidirectional >= Bidirectional.EVERYWHERE:
                     ends[position - chunk.start] = image.end
         for i, (token, position) in enumerate(zip(chunk.tokens, positions, strict=True)):
-            row, is_second = first_row + i, position >= chunk.second_text
+            row = first_row + i
+            own = position >= chunk.second_text, chunk.adapter % 2**32
             sight = places[i], ends[i], windowed_ends[i]
-            yield token, position, row, tables, row * self._row_angles, *sight, is_second
+            yield token, position, row, tables, row * self._row_angles, *sight, *own
 
     def _tables_of(self, chunk: Chunk, start: int) -> list[int]:
         words = [0] * len(self._windows)

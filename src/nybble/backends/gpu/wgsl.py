@@ -9,6 +9,7 @@ from importlib.resources import files
 from itertools import product
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nybble.backends.gpu.memory import GpuBuffer, MemoryPlan, Shader
 
@@ -43,11 +44,17 @@ def reduction(memory: MemoryPlan) -> str:
     return "reduce_subgroups" if memory.capabilities.has_subgroups else "reduce_tree"
 
 
-def uniform(memory: MemoryPlan, *fields: int | float) -> GpuBuffer:
-    """A struct of u32 and f32. Layers that agree share it."""
+def pack_fields(*fields: int | float) -> NDArray[np.uint8]:
+    """A struct of u32 and f32."""
     data = struct.pack("<" + "".join("f" if isinstance(x, float) else "I" for x in fields), *fields)
+    return np.frombuffer(data, np.uint8)
+
+
+def uniform(memory: MemoryPlan, *fields: int | float) -> GpuBuffer:
+    """Layers that agree share it."""
+    data = pack_fields(*fields)
     return memory.shared(
-        ("uniform", data), lambda: memory.constant(np.frombuffer(data, np.uint8), is_uniform=True)
+        ("uniform", data.tobytes()), lambda: memory.constant(data, is_uniform=True)
     )
 
 

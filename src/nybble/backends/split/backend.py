@@ -14,6 +14,7 @@ from nybble.backends.cpu import CpuBackend, Workers
 from nybble.backends.cpu.experts import ExpertBounds, routed_experts
 from nybble.backends.gpu.adapters import Adapter
 from nybble.backends.gpu.backend import GpuBackend
+from nybble.backends.gpu.lora import find_updates
 from nybble.backends.gpu.states import rewind
 from nybble.backends.gpu.steps import cut_by_outputs
 from nybble.backends.gpu.timing import ShaderTime
@@ -36,6 +37,7 @@ def start_backend(
     workers: Workers | None = None,
     lazy_experts: bool = False,
     expert_bounds: ExpertBounds | None = None,
+    n_adapters: int = 0,
 ) -> GpuBackend | SplitBackend:
     """Reads the weights. After OutOfGpuMemory or any other error, nothing stays allocated."""
     parts = placement.parts
@@ -69,6 +71,8 @@ def start_backend(
             expert_bounds=expert_bounds,
         )
         on_failure.callback(cpu.close)
+        for number in range(n_adapters):
+            cpu.add_adapter(find_updates(parts.cpu.plan, number))
         if not lazy_experts and not expert_bounds:
             cpu.finish_loading()
         backend = SplitBackend(gpu, cpu, parts.stages, routed_experts(parts.cpu.plan.operations))

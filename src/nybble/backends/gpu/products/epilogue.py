@@ -14,7 +14,7 @@ from nybble.models.operations import Projection, Vector
 _VECTORS = ("bias", "gate_bias", "factors")
 _ABSENT = 0xFFFFFFFF
 
-EPILOGUE_WGSL = f"""{ACTIVATIONS_WGSL}
+FINISH_WGSL = f"""
 const ABSENT = {_ABSENT}u;
 struct Epilogue {{
   bias: u32,  // these three are places in `vectors`
@@ -51,6 +51,7 @@ fn finish(e: Epilogue, output: u32, sums: vec2f) -> f32 {{
   return y * vector_or(e.factors, output, 1.0);
 }}
 """
+EPILOGUE_WGSL = ACTIVATIONS_WGSL + FINISH_WGSL
 
 
 @dataclass(frozen=True)

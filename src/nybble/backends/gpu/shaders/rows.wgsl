@@ -10,6 +10,7 @@ struct Row {
   end: u32,  // It sees only the places before this one.
   windowed_end: u32,  // This takes the place of `end` in a layer with a window, and is no less.
   is_second_text: u32,
+  adapter: u32,  // its LoRA adapter, or all ones for none
 }
 
 struct Rows { count: u32, each: array<Row> }
