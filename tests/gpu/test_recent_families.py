@@ -7,6 +7,7 @@ from support.reference import INT8_TOLERANCE, random_tokens, relative_error
 from support.same_bits import script_drafts
 
 from nybble import LLM, NybbleError
+from nybble.backends.gpu import states
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("adapter")]
 
@@ -49,11 +50,13 @@ def assert_same_reply(got, expected):
 
 
 @pytest.mark.parametrize("share", ["all layers", "1 layers"])
-def test_prefixes_retries_and_rejected_drafts_keep_the_state(hybrid, monkeypatch, share):
+@pytest.mark.parametrize("n_logged", [1, states.LOGGED_ROWS])
+def test_prefixes_retries_and_rejected_drafts_keep_the_state(hybrid, monkeypatch, share, n_logged):
     folder, cpu = hybrid
     expected = cpu.generate(PROMPT, **GREEDY)
     script_drafts(monkeypatch, PROMPT, expected.tokens)
     with LLM(folder, vram_budget=share, speculate="lookup", **EXACT) as gpu:
+        monkeypatch.setattr(states, "LOGGED_ROWS", n_logged)
         assert_close(gpu.logits(PROMPT), cpu.logits(PROMPT), 2)
         gpu.generate(PROMPT[:40], max_tokens=1)
         replies = [gpu.generate(PROMPT, **GREEDY), gpu.generate(PROMPT, speculate=False, **GREEDY)]

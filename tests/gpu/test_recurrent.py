@@ -55,9 +55,26 @@ def check(adapter, op, inputs, expected):
             out = gpu.submit(0, 1, rows, [op.out]).wait()[op.out]
             for own, span in zip(results, spans, strict=True):
                 own[span.start :], out = out[: len(span)], out[len(span) :]
+        check_rewinding(gpu, op, inputs, states[0], np.array(results))
     # No sum is more than a few hundred roundings of 6e-8 deep, and their errors add as squares.
     error = np.abs(np.array(results) - expected.reshape(N_SEQUENCES, N_TOKENS, -1))
     assert error.max() <= 4e-6 * np.abs(expected).max()
+
+
+def check_rewinding(gpu, op, inputs, states, expected):
+    """The second chunk of a step drafts two wrong tokens after nine right ones."""
+    (a, b), other = states, Chunk([0] * 3, 0, [], 0, next_state=2)
+
+    def run(chunks, pick):
+        gpu.begin(chunks, np.empty((0, 1), "float32"))
+        return gpu.submit(0, 1, {k: pick(x) for k, x in inputs.items()}, [op.out]).wait()[op.out]
+
+    run([Chunk([0] * 2, 0, [], 0, next_state=a)], lambda x: x[0, :2])
+    draft = Chunk([0] * 11, 2, [], 0, state=a, next_state=b, is_draft=True)
+    run([other, draft], lambda x: np.concatenate([x[1, :3], x[0, 2:11], x[2, :2]]))
+    gpu.rewind_state(1, 9)
+    rest = run([Chunk([0] * 10, 11, [], 0, state=b, next_state=a)], lambda x: x[0, 11:])
+    assert np.abs(rest - expected[0, 11:]).max() <= 1e-6 * np.abs(expected).max()
 
 
 def draw(rng, **widths):

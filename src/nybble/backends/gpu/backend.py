@@ -20,7 +20,7 @@ from nybble.backends.gpu.device import Device, never
 from nybble.backends.gpu.memory import row_stride
 from nybble.backends.gpu.pages import FreePages
 from nybble.backends.gpu.pieces import Piece, Submitter
-from nybble.backends.gpu.states import USUAL_STATES, rewind
+from nybble.backends.gpu.states import USUAL_STATES, is_logged, run_again, shorten
 from nybble.backends.gpu.steps import cut_by_outputs, pages_read
 from nybble.backends.gpu.timing import ShaderTime
 from nybble.backends.gpu.uploading import find_places, overwrite_expert, upload
@@ -147,8 +147,14 @@ class GpuBackend:
 
     def rewind_state(self, chunk_index: int, n_tokens: int) -> None:
         chunks = self._last_chunks
-        rewind(self, chunks[chunk_index], n_tokens)
-        self._last_chunks = chunks
+        if not is_logged(chunks):
+            run_again(self, chunks[chunk_index], n_tokens)
+            self._last_chunks = chunks
+            return
+        device, states = self._open(), self._program.states
+        first_row = sum(len(chunk.tokens) for chunk in chunks[:chunk_index])
+        device.write(states.runs, states.pack([shorten(chunks[chunk_index], n_tokens)], first_row))
+        device.submit(device.encode([(each, 1) for each in states.replays]))
 
     def step(
         self,
@@ -160,7 +166,6 @@ class GpuBackend:
         # What a stopped step had submitted still runs, and may take long.
         if not self._open().finish_read(should_stop):
             return False
-        self._last_chunks = chunks
         hidden = [self._hidden] if output == "hidden" and self._hidden else []
         stop = len(self._program.dispatches) - (bool(hidden) and not self.is_encoder)  # the head
         for part in cut_by_outputs(chunks, self.max_logit_rows):
@@ -171,6 +176,7 @@ class GpuBackend:
             for rows in results.values():
                 out[: len(rows)] = rows
             out = out[self._n_wanted :]
+        self._last_chunks = chunks  # `begin` has seen only the last part.
         return True
 
     def begin(self, chunks: Sequence[Chunk], logits: Rows) -> None:
@@ -178,6 +184,7 @@ class GpuBackend:
         started, device = perf_counter(), self._open()
         counts = sum(len(each.tokens) for each in chunks), sum(each.n_outputs for each in chunks)
         self._check_step(chunks, logits, *counts)
+        self._last_chunks = chunks
         self._unread, self._images = None, image_rows(chunks)
         if counts != (self._n_rows, self._n_wanted):
             self._submitter.drop_ahead()

@@ -139,7 +139,10 @@ def compile_plan(
         n_returned_bytes += 4 * MAX_LOGIT_ROWS * row_stride(widest)
     readback = GpuBuffer(_LEAST_READBACK_BYTES + n_returned_bytes, "scratch")
     bound = [
-        gpu_buffer for each in dispatches for dispatch in each for gpu_buffer in dispatch.bindings
+        gpu_buffer
+        for each in (*dispatches, states.replays)
+        for dispatch in each
+        for gpu_buffer in dispatch.bindings
     ]
     wholes = (
         gpu_buffer.whole if isinstance(gpu_buffer, BufferView) else gpu_buffer

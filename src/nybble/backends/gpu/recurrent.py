@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
+
+import numpy as np
+
 from nybble.backends.gpu.activations import ACTIVATIONS
 from nybble.backends.gpu.kernel import Argument, Raw, bind
 from nybble.backends.gpu.memory import Dispatch, MemoryPlan
 from nybble.backends.gpu.products.traits import divide_up
-from nybble.backends.gpu.states import StatePool
+from nybble.backends.gpu.states import LOGGED_ROWS, StatePool
 from nybble.backends.gpu.wgsl import shader
 from nybble.errors import UnsupportedError
 from nybble.models.operations import Convolve, DeltaRule, SelectiveScan
@@ -22,29 +26,35 @@ _MOST_LAYERS = 8
 def convolve(memory: MemoryPlan, states: StatePool, op: Convolve) -> list[Dispatch]:
     (n_kept, width), n_taps = op.slot.shape, len(op.taps)
     n_heads = op.tap_offsets.width // n_taps if op.tap_offsets else 1
-    arguments: dict[str, Argument] = {
-        "out": op.out,
-        "source": op.source,
+    logged, n_workgroups = states.add_log(width), divide_up(width, _CHANNELS)
+    common: dict[str, Argument] = {
         "runs": Raw(states.runs, "Runs"),
         "states": Raw(states.add_slot(n_kept * width), is_written=True),
+        "logged": Raw(logged, is_written=True),
+        "width": width,
+        "n_taps": n_taps,
+        "dilation": op.dilation,
+    }
+    replay = shader("runs", "history", "replay_convolution", THREADS=_CHANNELS)
+    states.replays.append(bind(memory, replay, lambda _: (n_workgroups, 1, 1), common))
+    arguments = common | {
+        "out": op.out,
+        "source": op.source,
         "taps": op.taps,
         "bias": op.bias,
         "tap_offsets": op.tap_offsets,
-        "width": width,
         "head_size": width // n_heads,
-        "n_taps": n_taps,
-        "dilation": op.dilation,
         "activation": ACTIVATIONS.index(op.activation),
     }
-    code = shader("runs", "convolve", THREADS=_CHANNELS)
-    return [bind(memory, code, lambda n_rows: (divide_up(width, _CHANNELS), n_rows, 1), arguments)]
+    code = shader("runs", "history", "convolve", THREADS=_CHANNELS, LOGGED_ROWS=LOGGED_ROWS)
+    return [bind(memory, code, lambda n_rows: (n_workgroups, n_rows, 1), arguments)]
 
 
 def delta_rule(memory: MemoryPlan, states: StatePool, op: DeltaRule) -> list[Dispatch]:
     arguments: dict[str, Argument] = {
         "source": op.qkv,
         "steps": op.alpha,
-        "step_bias": op.alpha_bias,
+        "by_head": np.concatenate([op.alpha_bias, op.decay]),
         "beta": op.beta,
         "n_key_heads": op.n_key_heads,
         "is_tiled": op.tiled,
@@ -57,7 +67,7 @@ def selective_scan(memory: MemoryPlan, states: StatePool, op: SelectiveScan) -> 
     arguments: dict[str, Argument] = {
         "source": op.xbc,
         "steps": op.steps,
-        "step_bias": op.step_bias,
+        "by_head": np.concatenate([op.step_bias, op.decay]),
         "skip": op.skip,
         "n_groups": op.n_groups,
     }
@@ -82,23 +92,20 @@ def _recur(
     n_columns = min(_MOST_COLUMNS, most_threads // n_slices, value_size)
     n_tiles = divide_up(value_size, n_columns)
     slot = states.add_slot(n_heads * n_tiles * n_columns * n_slices * _SLICE_ROWS)
-    code = shader(
-        "runs",
-        "recurrence",
-        name,
-        SLICES=n_slices,
-        COLUMNS=n_columns,
-        TOKENS=min(_MOST_STAGED_TOKENS, _STAGED_SLICES // n_slices),
-    )
-    arguments |= {
-        "out": op.out,
+    logged = states.add_log(n_heads * (n_slices * _SLICE_ROWS + 1 + n_tiles * n_columns))
+    common: dict[str, Argument] = {
         "runs": Raw(states.runs, "Runs"),
         "states": Raw(slot, "array<vec4f>", is_written=True),
-        "decay": op.decay,
+        "logged": Raw(logged, is_written=True),
         "n_heads": n_heads,
-        "key_size": key_size,
-        "value_size": value_size,
+        "n_tiles": n_tiles,
     }
+    tiled = partial(shader, "runs", "matrix_state", SLICES=n_slices, COLUMNS=n_columns)
+    replay = bind(memory, tiled("replay_recurrence"), lambda _: (n_tiles, n_heads, 1), common)
+    states.replays.append(replay)
+    n_staged = min(_MOST_STAGED_TOKENS, _STAGED_SLICES // n_slices)
+    code = tiled("recurrence", name, TOKENS=n_staged, LOGGED_ROWS=LOGGED_ROWS)
+    arguments |= common | {"out": op.out, "key_size": key_size, "value_size": value_size}
     return bind(
         memory, code, lambda n_rows: (n_tiles, n_heads, min(n_rows, _MOST_LAYERS)), arguments
     )

@@ -15,7 +15,7 @@ from nybble.backends.cpu.experts import ExpertBounds, routed_experts
 from nybble.backends.gpu.adapters import Adapter
 from nybble.backends.gpu.backend import GpuBackend
 from nybble.backends.gpu.lora import find_updates
-from nybble.backends.gpu.states import rewind
+from nybble.backends.gpu.states import is_logged, run_again
 from nybble.backends.gpu.steps import cut_by_outputs
 from nybble.backends.gpu.timing import ShaderTime
 from nybble.backends.split.experts import SplitExperts
@@ -178,8 +178,13 @@ class SplitBackend:
 
     def rewind_state(self, chunk_index: int, n_tokens: int) -> None:
         chunks = self._last_chunks
-        rewind(self, chunks[chunk_index], n_tokens)
-        self._last_chunks = chunks
+        if not is_logged(chunks):
+            run_again(self, chunks[chunk_index], n_tokens)
+            self._last_chunks = chunks
+            return
+        for side in (self._gpu, self._cpu):
+            if side.state_bytes:
+                side.rewind_state(chunk_index, n_tokens)
 
     def step(
         self,
@@ -223,8 +228,9 @@ class SplitBackend:
                 self._spare_state = self._cpu.allocate_state()
             states[chunk.state], self._spare_state = self._spare_state, state
         next_state = states.get(chunk.next_state, NO_STATE)
+        is_draft = chunk.is_draft and is_logged(self._last_chunks)
         return replace(
-            chunk, page_tables=tables, state=state, next_state=next_state, is_draft=False
+            chunk, page_tables=tables, state=state, next_state=next_state, is_draft=is_draft
         )
 
     def _run_stages(

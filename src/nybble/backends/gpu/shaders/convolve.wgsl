@@ -10,15 +10,6 @@ fn find_run(row: u32) -> Run {
   return runs.each[low];
 }
 
-fn count_kept() -> u32 { return (op.n_taps - 1u) * op.dilation; }
-
-// The state's rows and the run's, counted as one list.
-fn history(run: Run, nth: u32, channel: u32) -> f32 {
-  if nth >= count_kept() { return source(run.first_row + nth - count_kept(), channel); }
-  if run.state == NO_STATE { return 0.0; }
-  return states[(run.state * count_kept() + nth) * op.width + channel];
-}
-
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3u) {
   let channel = id.x;
@@ -29,6 +20,7 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
   let last_offset = (channel / op.head_size + 1u) * op.n_taps - 1u;
   for (var token = first; token < end; token++) {
     let row = run.first_row + token;
+    if row < LOGGED_ROWS { logged[row * op.width + channel] = source(row, channel); }
     var sum = bias(row, channel);
     for (var tap = 0u; tap < op.n_taps; tap++) {
       let weight = taps(row, tap * op.width + channel) + tap_offsets(row, last_offset - tap);
@@ -36,8 +28,5 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     }
     set_out(row, channel, activate(op.activation, sum));
   }
-  for (var nth = 0u; first == 0u && nth < count_kept(); nth++) {
-    let kept = history(run, run.n_rows + nth, channel);
-    states[(run.next_state * count_kept() + nth) * op.width + channel] = kept;
-  }
+  if first == 0u { keep_history(run, channel); }
 }

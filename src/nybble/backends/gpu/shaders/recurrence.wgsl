@@ -4,10 +4,8 @@
 //   out = f.size * (f.decay * (q @ S) + f.overlap * change) + f.skip * v
 //   S = f.decay * S + outer(k, change)
 //
-// Both products are of the old S, so a token needs one barrier. A workgroup takes COLUMNS columns
-// of one head, and each thread keeps 16 rows of one column in registers for all of a run's tokens.
-// A state lies as the threads hold it. The other file defines `find_columns` and `find_factors`.
-const THREADS = COLUMNS * SLICES;
+// Both products are of the old S, so a token needs one barrier. The next file defines `find_columns`
+// and `find_factors`.
 const QUADS = 4u * SLICES;
 
 struct Columns { query: u32, key: u32, value: u32 }  // where a head's vectors start in a row
@@ -54,9 +52,20 @@ fn stage(thread: u32, tile: vec2u, first_row: u32, n_tokens: u32) {
       dots += vec3f(dot(queries[i], queries[i]), dot(keys[i], keys[i]), dot(queries[i], keys[i]));
     }
     let row = first_row + token;
-    let step = softplus(steps(row, tile.y) + step_bias(row, tile.y));
-    factors[token] = find_factors(row, tile.y, step, exp(decay(row, tile.y) * step), dots);
+    // `by_head` has the steps' biases, and then the decays.
+    let step = softplus(steps(row, tile.y) + by_head(row, tile.y));
+    factors[token] = find_factors(row, tile.y, step, exp(by_head(row, op.n_heads + tile.y) * step), dots);
   }
+}
+
+fn log_token(thread: u32, group: vec3u, row: u32, token: u32, change: f32) {
+  let start = log_of(row, group.y);
+  if thread < COLUMNS { logged[start + DECAY_AT + 1u + group.x * COLUMNS + thread] = change; }
+  if group.x != 0u { return; }
+  for (var i = thread; i < DECAY_AT; i += THREADS) {
+    logged[start + i] = keys[token * QUADS + i / 4u][i % 4u];
+  }
+  if thread == 0u { logged[start + DECAY_AT] = factors[token].decay; }
 }
 
 fn times(a: mat4x4f, b: mat4x4f) -> f32 {
@@ -70,17 +79,10 @@ fn main(
   @builtin(num_workgroups) grid: vec3u,
 ) {
   let column = thread % COLUMNS;
-  let own = (group.y * grid.x + group.x) * 4u * THREADS + thread;
-  let state_size = grid.y * grid.x * 4u * THREADS;
   let output = group.x * COLUMNS + column;
   for (var nth = group.z; nth < runs.count; nth += grid.z) {
     let run = runs.each[nth];
-    var s = mat4x4f();
-    if run.state != NO_STATE {
-      let at = run.state * state_size + own;
-      s = mat4x4f(
-        states[at], states[at + THREADS], states[at + 2u * THREADS], states[at + 3u * THREADS]);
-    }
+    var s = load_state(run.state, thread, group);
     for (var first = 0u; first < run.n_rows; first += TOKENS) {
       let n_tokens = min(TOKENS, run.n_rows - first);
       stage(thread, group.xy, run.first_row + first, n_tokens);
@@ -99,16 +101,14 @@ fn main(
         let v = values[token * COLUMNS + column];
         let change = f.gain * v - f.recall * sums.x;
         s = s * f.decay + k * change;
+        let row = run.first_row + first + token;
+        if row < LOGGED_ROWS { log_token(thread, group, row, token, change); }
         if thread < COLUMNS && output < op.value_size {
           let y = f.size * (f.decay * sums.y + f.overlap * change) + f.skip * v;
-          set_out(run.first_row + first + token, group.y * op.value_size + output, y);
+          set_out(row, group.y * op.value_size + output, y);
         }
       }
     }
-    let at = run.next_state * state_size + own;
-    states[at] = s[0];
-    states[at + THREADS] = s[1];
-    states[at + 2u * THREADS] = s[2];
-    states[at + 3u * THREADS] = s[3];
+    store_state(run.next_state, thread, group, s);
   }
 }
