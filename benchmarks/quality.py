@@ -192,7 +192,7 @@ def main():
     add("--imatrix-windows", type=int, default=32)
     add("--test-windows", type=int, default=12)
     add("--flags", default="", help="more flags for nybble quantize")
-    add("--peer-only", action="store_true", help="only the peer with WikiText-2")
+    add("--peer-only", nargs="+", default=[], metavar="TYPE", help="more peers, without ours")
     add("--judge", type=Path, nargs="+", default=[], metavar="GGUF", help="other files to judge")
     add("--plot", type=Path, metavar="PNG")
     add("-t", "--threads", type=int, default=os.cpu_count())
@@ -202,9 +202,9 @@ def main():
     print("|---|---|---|---|---|---|")
     for path in args.judge:
         print_row(path.name, steps.point(path))
-    for quant in args.quants:
+    for quant in [*args.quants, *args.peer_only]:
         ours = None
-        if not args.peer_only:
+        if quant in args.quants:
             path, costs = steps.ours(quant)
             ours = points.setdefault("ours", {})[quant] = steps.point(path)
             took = f"{costs['wall_s']:.0f} s, {costs['cpu_s']:.0f} CPU s"

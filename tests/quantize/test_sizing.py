@@ -9,6 +9,7 @@ from contextlib import suppress
 import gguf
 import numpy as np
 import pytest
+from support.recent import save_recent
 from support.tiny import tiny_llama, tiny_mixtral
 
 from nybble import LLM
@@ -21,7 +22,7 @@ from nybble.quantize.job.folder import WorkFolder
 from nybble.quantize.job.store import Store
 from nybble.quantize.sizing.choosing import describe_types
 from nybble.quantize.sizing.knapsack import Option, solve
-from nybble.quantize.sizing.measuring import measure_losses
+from nybble.quantize.sizing.measuring import measure_losses, stack_of
 from nybble.quantize.source import Part, read_source
 
 N_TOKENS = 32
@@ -97,6 +98,23 @@ def test_measured_losses_follow_the_real_kl(tmp_path):
     # A factor of 2 in a loss is half a bit in the type that it gets.
     np.testing.assert_allclose(np.log2([losses[p]["Q4_0"] for p in names] / real), 0, atol=1)
     assert all(3 < each["Q4_0"] / each["Q5_0"] < 5.5 for each in losses.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen4", "gemma4 e", "glm hybrid", "granite experts hybrid"])
+def test_every_matrix_and_table_of_a_family_is_measured(tmp_path, name):
+    windows = np.random.default_rng(0).integers(0, 256, (2, N_TOKENS), np.int32)
+    with open_checkpoint(save_recent(name, tmp_path / "model")) as checkpoint:
+        source = read_source(checkpoint)
+        candidates = {
+            stack_of(part): ("Q4_0", "Q8_0")
+            for part, tensor in source.matrices.items()
+            if tensor.shape[1] % 32 == 0 and not re.search("router|^mtp_", part.role)
+        }
+        losses = measure_losses(source, candidates, "best", windows, tmp_path, 2)
+    assert losses.keys() == candidates.keys()
+    assert all(0 <= 30 * each["Q8_0"] <= each["Q4_0"] < np.inf for each in losses.values())
+    assert np.median([each["Q4_0"] for each in losses.values()]) > 0
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from nybble.checkpoints import Tensor
 from nybble.quantize.calibrating.executor import ParallelExecutor
 from nybble.quantize.calibrating.forward import Site
-from nybble.quantize.calibrating.lowering import lower
+from nybble.quantize.calibrating.lowering import Stage, lower
 from nybble.quantize.grids.kinds import Floats
 from nybble.quantize.methods.statistics import floored
 from nybble.quantize.sizing.branch import Branch, Buffers, Lookup, split_branches
@@ -84,12 +84,7 @@ class _Pass:
 
     def run(self) -> Losses:
         stages = list(split_branches(lower(self._source)))
-        rounded = [
-            number
-            for number, stage in enumerate(stages)
-            if any(each in self._kinds for op in stage.operations for each in op.matrices())
-        ]
-        probed = {rounded[round(depth * (len(rounded) - 1))] for depth in _DEPTHS if rounded}
+        probed = self._probed_branches(stages)
         buffers: Buffers = {}
         with progress("Measuring", len(stages), "branches") as advance:
             for number, stage in enumerate(stages):
@@ -101,6 +96,16 @@ class _Pass:
                 self._measure(branch, number, before, buffers, is_probed=number in probed)
                 advance(1)
         return self._finish(buffers)
+
+    def _probed_branches(self, stages: list[Stage]) -> set[int]:
+        """A branch that starts a new buffer, such as shared keys, is not typical of its depth."""
+        rounded = [
+            number
+            for number, stage in enumerate(stages)
+            if any(each in self._kinds for op in stage.operations for each in op.matrices())
+        ]
+        usual = [n for n in rounded if n and stages[n].carried <= stages[n - 1].carried] or rounded
+        return {usual[round(depth * (len(usual) - 1))] for depth in _DEPTHS if usual}
 
     def _advance_probes(self, branch: Branch) -> None:
         names = list(self._probes)
