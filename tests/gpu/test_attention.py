@@ -14,6 +14,7 @@ from nybble.models.operations import (
     Attend,
     Buffer,
     ChooseBlocks,
+    EncoderAttend,
     Linear,
     Norm,
     Projection,
@@ -166,6 +167,17 @@ def test_a_pool_may_span_bindings_and_needs_no_subgroups(adapter, case):
     assert backend.n_pages * backend.groups[0].page_bytes > 2 << 20
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_random_heads_and_windows_in_wide_tiles_over_several_bindings(adapter, seed):
+    rng = np.random.default_rng(seed)
+    n_kv_heads = int(rng.choice([1, 3, 7, 17]))
+    n_heads = n_kv_heads * int(rng.integers(16, 22) // n_kv_heads + 1)
+    traits = {"window": int(rng.integers(1, 140)), "sinks": rng.standard_normal(n_heads)}
+    operations = attention(n_heads, n_kv_heads, 32, rope_of(16), **traits)
+    adapter = limited(adapter, binding_bytes=2 << 20)
+    check_ragged(adapter, *operations, "int8", n_pages=1200 // n_kv_heads)
+
+
 def check_ragged(adapter, store, attend, kv, n_pages=8):
     rng = np.random.default_rng(0)
     backend = load(adapter, [store, attend], attend.out, kv, n_pages)
@@ -232,6 +244,29 @@ def test_the_best_blocks_are_chosen_and_a_tie_goes_to_the_earlier(adapter, monke
             best = [*np.sort(np.argsort(-scores, kind="stable")[:n_chosen]), len(scores)]
             assert listed[: len(best)].tolist() == best
     backend.close()
+
+
+def test_an_encoder_turns_each_part_of_a_head_by_its_own_axis(adapter):
+    query, key, value = Buffer("query", 96), Buffer("key", 48), Buffer("value", 48)
+    angles, out = Buffer("angles", 24), Buffer("out", 96)
+    op = EncoderAttend(query, key, value, out, 24, 24**-0.5, angles=angles, n_axes=2)
+    rng = np.random.default_rng(7)
+    inputs = {each: rng.standard_normal((70, each.width), np.float32) for each in op.reads()}
+    backend = load(adapter, [op], out)
+    backend.begin([Chunk([0] * 70, 0, [], 0)], NO_LOGITS)
+    got = backend.submit(0, 1, inputs, [out]).wait()[out]
+    backend.close()
+
+    def as_complex(buffer):
+        halves = inputs[buffer].astype(float).reshape(70, -1, 2, 2, 6)
+        return halves[:, :, :, 0] + 1j * halves[:, :, :, 1]
+
+    q, k = (as_complex(each) * as_complex(angles) for each in (query, key))
+    weights = np.exp(np.einsum("qhap,khap->hqk", q, k.repeat(2, 1).conj()).real * op.scale)
+    weights /= weights.sum(-1, keepdims=True)
+    exact = np.einsum("hqk,khd->qhd", weights, inputs[value].reshape(70, 2, 24).repeat(2, 1))
+    # A score of up to about 20 has a few roundings, which move its weight by that share.
+    assert np.abs(got - exact.reshape(70, -1)).max() <= 100 * EPSILON * np.abs(exact).max()
 
 
 def test_angles_stay_exact_far_into_a_context_whose_old_pages_are_gone(adapter):
