@@ -88,8 +88,8 @@ def attend(
             'Lower the context, or use device="cpu".'
         )
     extra = op.relative.mixes if op.relative else op.blocks or op.query
-    profiles = op.relative.profiles if op.relative else np.zeros((0, 1))
-    slopes = np.zeros(op.n_heads) if op.slopes is None else op.slopes
+    profiles = op.relative.profiles if op.relative else np.zeros((0, 1), np.float32)
+    slopes = np.zeros(op.n_heads, np.float32) if op.slopes is None else op.slopes
     scoring = (
         uniform(
             memory,
