@@ -55,7 +55,7 @@ class FakeBackend:
     """
 
     isa, threads, n_vocab, hidden_size, page_bytes = "fake", 1, N_TOKENS, 3, 1000
-    experts = give_way = None  # The loader asks a CpuBackend for these.
+    experts = give_way = rows = None  # The loader asks a CpuBackend for these.
     is_sparse = False
 
     def __init__(
@@ -92,6 +92,8 @@ class FakeBackend:
         if len(self.pages) == self.machine_pages:
             raise ResourceError("out of memory")
         page = next(page for page in itertools.count() if (group, page) not in self.pages)
+        if group != STATES and page == self.groups[group].n_pages:
+            raise ResourceError("the pool is full")
         self.pages[group, page] = [None] * self.page_tokens
         self.most_pages = max(self.most_pages, len(self.pages))
         return page

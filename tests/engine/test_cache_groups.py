@@ -15,6 +15,7 @@ from engine.fake import (
     some_tokens,
 )
 
+from nybble.backends.base import CacheGroup
 from nybble.engine.embedding import PoolingJob
 from nybble.engine.pooled_texts import PooledText
 from nybble.models.pooling.pooler import Pooler
@@ -37,6 +38,20 @@ def test_a_budget_that_holds_the_window_holds_any_length(folder):
     backend = FakeBackend(windows=(10,))
     llm = fake_llm(folder, backend, pages=pages_for(backend, 100))
     assert llm.generate([1] * 500, max_tokens=500).tokens == expected_reply([1] * 500, 500)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_sequences_take_turns_in_pools_of_fixed_sizes(folder, seed):
+    """The pools are as small as on a GPU, and the budget in bytes never binds."""
+    rng, backend = random.Random(seed), FakeBackend(windows=(None, 10))
+    backend.groups = [CacheGroup(1000, None, 60), CacheGroup(1000, 10, rng.randint(13, 30))]
+    llm = fake_llm(folder, backend, pages=1000)
+    assert llm.loaded.engine.capacity == 60 * backend.page_tokens
+    for _ in range(3):
+        prompts = [some_tokens(rng.randint(1, 200)) + [rng.randint(1, 3)] for _ in range(8)]
+        replies = llm.generate_many(prompts, max_tokens=39)
+        assert [each.tokens for each in replies] == [expected_reply(each, 39) for each in prompts]
+    assert pages_in_use(llm) == 0
 
 
 @every_layout
