@@ -16,6 +16,8 @@ from nybble import LLM
 from nybble.backends.base import Chunk
 from nybble.backends.cpu.layouts import choose_storage
 from nybble.backends.gpu.backend import GpuBackend
+from nybble.backends.gpu.device import Device
+from nybble.backends.gpu.memory import OutOfGpuMemory
 from nybble.backends.split import Wishes, mixtures, sending, start_backend
 from nybble.backends.split.experts import SplitExperts
 from nybble.backends.split.priorities import Priorities
@@ -176,10 +178,14 @@ def test_no_other_choice_of_how_many_to_send_is_faster():
             assert best >= 0.8 * seconds(busiest[:0])
 
 
+@pytest.fixture(scope="module")
+def gguf(tmp_path_factory):
+    return write_gguf_mixture(tmp_path_factory.mktemp("mixture") / "m.gguf")
+
+
 @pytest.mark.usefixtures("adapter")
-def test_a_vram_budget_and_a_memory_budget_work_together(tmp_path, notices):
-    path, tokens = write_gguf_mixture(tmp_path / "m.gguf"), [3, 5, 7] * 20
-    options = {"context": 256, "threads": 1}
+def test_a_vram_budget_and_a_memory_budget_work_together(gguf, notices):
+    path, tokens, options = gguf, [3, 5, 7] * 20, {"context": 256, "threads": 1}
     facts = gather_facts(str(path), "none", vram_budget="all layers", cpu_moe=True, **options)
     vram = facts["gpu"]["placement"]["gpu_bytes"] + 8_000_000
     with LLM(path, **options) as cpu:
@@ -201,6 +207,25 @@ def test_a_vram_budget_and_a_memory_budget_work_together(tmp_path, notices):
     assert re.search(
         r"2 of 2 layers, \d+ of 96 routed experts and the head on", " ".join(notices())
     )
+
+
+@pytest.mark.usefixtures("adapter")
+def test_a_full_card_costs_a_count_of_layers_only_its_long_steps(gguf, monkeypatch, notices):
+    options = {"vram_budget": "all layers", "cpu_moe": 1, "context": 512}
+    planned = gather_facts(str(gguf), "none", **options)["gpu"]["placement"]
+    allocate = Device.allocate
+
+    def refuse(self, gpu_buffers):
+        allocate(self, gpu_buffers)
+        if self.allocated_bytes >= planned["gpu_bytes"]:
+            raise OutOfGpuMemory("full")
+
+    monkeypatch.setattr(Device, "allocate", refuse)
+    with LLM(gguf, **options) as llm:
+        facts = llm.loaded.settings.gpu.facts
+    assert (planned["step_tokens"], facts["step_tokens"]) == (512, 256)
+    assert facts["experts"] == planned["experts"]
+    assert "trying shorter steps" in notices()[0]
 
 
 @pytest.mark.usefixtures("adapter")

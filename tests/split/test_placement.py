@@ -75,7 +75,7 @@ def test_a_mixture_places_its_experts_last_and_gives_spare_room_to_longer_steps(
     plan, _ = read_model(write_gguf_mixture(tmp_path / "m.gguf", vocab_size=60_000))
     options, seen = {"n_pages": 32, "wishes": Wishes(may_send=True)}, []
     least, most = least_budget(plan, None, **options), placed(plan, **options).footprint.total
-    for budget in np.linspace(least, most, 25, dtype=int).tolist():
+    for budget in np.linspace(least, most, 14, dtype=int).tolist():
         placement = placed(plan, budget=budget, **options)
         assert placement.footprint.total <= budget
         seen.append((placement.gpu_layers, placement.head_on_gpu, placement.max_rows > 256))

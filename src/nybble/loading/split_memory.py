@@ -29,7 +29,23 @@ def cpu_share(config: ResolvedConfig, placement: Placement) -> ResolvedConfig:
             mtp, storages=mtp.storages | lacking, n_bytes=mtp.n_bytes + packed_bytes(lacking)
         )
     weight_bytes = placement.cpu_weight_bytes + (mtp.n_bytes if mtp else 0)
-    return replace(config, plan=cpu.plan, storages=cpu.storages, weight_bytes=weight_bytes, mtp=mtp)
+    return replace(
+        config,
+        plan=cpu.plan,
+        storages=cpu.storages,
+        weight_bytes=weight_bytes,
+        host_bytes=config.host_bytes + _crossing_bytes(placement),
+        mtp=mtp,
+    )
+
+
+def _crossing_bytes(placement: Placement) -> int:
+    """The host holds a copy of what passes between the devices, and the CPU one of its inputs."""
+    stages = () if isinstance(placement.parts, Side) else placement.parts.stages
+    segments = [stage.cpu for stage in stages if stage.cpu]
+    inputs = {buffer for segment in segments for buffer in segment.inputs}
+    outputs = {buffer for segment in segments for buffer in segment.outputs}
+    return 4 * placement.max_rows * sum(buffer.width for buffer in (*inputs, *inputs, *outputs))
 
 
 def page_bytes(plan: Plan, kv: str, n_pages: int) -> int:
