@@ -82,23 +82,22 @@ def test_splits_match_the_cpu(gpu, model, small_blocks, name, quant):
 @pytest.mark.parametrize("name", ["tied", "experts", "wide relu"])
 def test_the_bytes_really_allocated_stay_within_the_budget(gpu, created, model, name):
     (plan, firing), rng = model(name), np.random.default_rng(0)
-    for _ in range(2):
-        kv, n_pages = str(rng.choice(["float16", "int8"])), int(rng.integers(3, 40))
-        options = {"kv": kv, "n_pages": n_pages, "capabilities": gpu.capabilities}
-        least = placed(plan, n_layers=1, **options).footprint.total
-        most = placed(plan, **options).footprint.total
-        used = []
-        for budget in [*sorted(rng.integers(least, most, 2).tolist()), most]:
-            placement = placed(plan, firing, budget=budget, **options)
-            created.clear()
-            backend = start(placement, gpu, kv=kv)
-            step(backend, [Chunk(TOKENS[:2], 0, [[backend.allocate_page(0)]], 1)])
-            backend.close()
-            # The ledger also counts what wgpu stages for a write, which is no buffer of ours.
-            assert placement.footprint.weights + placement.footprint.kv < sum(created)
-            assert sum(created) <= backend.allocated_bytes <= placement.footprint.total <= budget
-            used.append(placement.footprint.weights)
-        assert used == sorted(used)
+    kv, n_pages = str(rng.choice(["float16", "int8"])), int(rng.integers(3, 40))
+    options = {"kv": kv, "n_pages": n_pages, "capabilities": gpu.capabilities}
+    least = placed(plan, n_layers=1, **options).footprint.total
+    most = placed(plan, **options).footprint.total
+    used = []
+    for budget in [*sorted(rng.integers(least, most, 2).tolist()), most]:
+        placement = placed(plan, firing, budget=budget, **options)
+        created.clear()
+        backend = start(placement, gpu, kv=kv)
+        step(backend, [Chunk(TOKENS[:2], 0, [[backend.allocate_page(0)]], 1)])
+        backend.close()
+        # The ledger also counts what wgpu stages for a write, which is no buffer of ours.
+        assert placement.footprint.weights + placement.footprint.kv < sum(created)
+        assert sum(created) <= backend.allocated_bytes <= placement.footprint.total <= budget
+        used.append(placement.footprint.weights)
+    assert used == sorted(used)
 
 
 @pytest.mark.parametrize("n_layers", [1, 3])

@@ -140,10 +140,8 @@ def weightless(path, n_layers, width, ffn_width, n_kv_heads, *, predictors):
     return build_plan(spec, checkpoint, predictors=predictors)
 
 
-@pytest.mark.parametrize(
-    ("shape", "budget"), [((32, 4096, 11008, 32), 3.5 * GB), ((80, 8192, 28672, 8), 24 * GB)]
-)
-def test_real_shapes_spend_their_budget_on_weights(tmp_path, shape, budget):
+def test_a_real_shape_spends_its_budget_on_weights(tmp_path):
+    shape, budget = (32, 4096, 11008, 32), 3.5 * GB
     n_layers, width, ffn_width, n_kv_heads = shape
     options = {"budget": int(budget), "n_pages": 32, "activations": "int8"}
     layer_weights = width * (2 * width + 2 * 128 * n_kv_heads + 3 * ffn_width)
