@@ -28,7 +28,7 @@ from nybble.quantize.grids.rounding import (
 from nybble.quantize.methods.factoring import Factor, loss_within_groups
 from nybble.quantize.methods.statistics import damped_diagonal, second_moments
 
-_EFFORT = 27  # Twice as much lowers the loss by under 1%.
+EFFORT = 27  # Twice as much lowers the loss by about 1%.
 _ROWS = 512  # at most, in a piece of work
 
 
@@ -49,7 +49,7 @@ class Solver:
 
     def _search(self, matrix: Matrix, loss: Loss, revision: Revision | None = None) -> Coded:
         return self._by_rows(
-            matrix, lambda w: search_groups(w, matrix.grid, loss, _EFFORT, revision)
+            matrix, lambda w: search_groups(w, matrix.grid, loss, EFFORT, revision)
         )
 
     def _by_rows(self, matrix: Matrix, round_rows: Callable[[Floats], Coded]) -> Coded:
