@@ -12,8 +12,7 @@ from nybble.backends.base import Chunk
 from nybble.backends.cpu.layouts import choose_storage
 from nybble.backends.gpu.backend import GpuBackend, Pending
 from nybble.backends.gpu.compiling import MAX_LOGIT_ROWS
-from nybble.backends.split import backend as split_backend
-from nybble.backends.split import start_backend
+from nybble.backends.split import start_backend, starting
 from nybble.backends.split.priorities import Priorities
 from nybble.errors import ClosedError, ResourceError
 
@@ -142,7 +141,7 @@ def test_the_gpu_is_freed_if_the_cpu_cannot_load(gpu, model, monkeypatch):
     def refuse(*_, **__):
         raise ResourceError("no memory")
 
-    monkeypatch.setattr(split_backend, "CpuBackend", refuse)
+    monkeypatch.setattr(starting, "CpuBackend", refuse)
     monkeypatch.setattr(GpuBackend, "close", lambda self: closed.append(close(self)))
     with pytest.raises(ResourceError, match="no memory"):
         start(placed(model("tied")[0], n_layers=1, capabilities=gpu.capabilities), gpu)

@@ -104,9 +104,14 @@ class GpuPlanner:
         """How the CPU's share divides a memory budget, or the free memory if it exceeds that."""
         configs, pool_bytes, adapter_bytes = self._in_ram(fit.placement)
         budget, least_step = self._options.memory_budget, self._config.plan.max_rows or 0
-        return allot_beside_gpu(
+        allotment = allot_beside_gpu(
             self._name, configs, pool_bytes, adapter_bytes, budget, free_bytes, least_step
         )
+        if allotment is None or not allotment.is_streaming:
+            return allotment
+        shares = fit.placement.experts
+        on_cpu = 1 - sum(each.n_on_gpu for each in shares) / sum(each.n_experts for each in shares)
+        return replace(allotment, resident_share=1 - on_cpu * (1 - allotment.resident_share))
 
     def start(self, workers: Workers, free_bytes: int) -> Started:
         """Backs off when an allocation fails, unless the user chose the share."""
