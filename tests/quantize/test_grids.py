@@ -117,8 +117,11 @@ def test_the_gguf_package_decodes_exactly_our_values(kind, executor):
     factor = Factor(HESSIAN, DIAGONAL, order_by_block(HESSIAN.diagonal(), grid), executor)
     revision = plan_revision(HESSIAN, DIAGONAL, factor.loss.order, grid)
     weights = WEIGHTS * (np.arange(len(WEIGHTS)) > 0)[:, None]  # Zeros too need valid entries.
+    plain = round_matrix(weights, grid)
+    static = Factor(HESSIAN, DIAGONAL, order_by_run(HESSIAN.diagonal(), grid), executor)
     for coded in (
-        round_matrix(weights, grid),
+        plain,
+        choose_codes(weights, plain, static.loss),
         search_groups(weights, grid, factor.loss, 9, revision),
     ):
         theirs = quants.dequantize(pack(coded), GGMLQuantizationType[kind])
