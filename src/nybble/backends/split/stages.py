@@ -132,10 +132,10 @@ def connect(
             # A segment that may not run cannot bring what later ones would count on.
             if gpu.current.issuperset((routing.sent.source, routing.sent.out)):
                 sent = gpu.add([routing.sent])
-        for segment in filter(None, (on_gpu, on_cpu)):
+        for added in filter(None, (on_gpu, on_cpu)):
             # An operation that fills a part of a buffer reads it, even if nothing has written it.
-            segment.inputs = [each for each in segment.inputs if each in writers or each in host]
-            for buffer in segment.inputs:
+            added.inputs = [each for each in added.inputs if each in writers or each in host]
+            for buffer in added.inputs:
                 fetch(buffer)
         for device, segment, operations in (gpu, on_gpu, work.gpu), (cpu, on_cpu, work.cpu):
             for buffer in (each for op in operations for each in op.buffers_written()):
