@@ -48,7 +48,7 @@ def test_sequences_take_turns_in_pools_of_fixed_sizes(folder, seed):
     llm = fake_llm(folder, backend, pages=1000)
     assert llm.loaded.engine.capacity == 60 * backend.page_tokens
     for _ in range(3):
-        prompts = [some_tokens(rng.randint(1, 200)) + [rng.randint(1, 3)] for _ in range(8)]
+        prompts = [[*some_tokens(rng.randint(1, 200)), rng.randint(1, 3)] for _ in range(8)]
         replies = llm.generate_many(prompts, max_tokens=39)
         assert [each.tokens for each in replies] == [expected_reply(each, 39) for each in prompts]
     assert pages_in_use(llm) == 0
