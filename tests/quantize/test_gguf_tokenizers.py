@@ -4,6 +4,7 @@ import base64
 import json
 import lzma
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import sentencepiece
@@ -53,7 +54,8 @@ SPLITTERS = {  # as in each model's tokenizer.json
 
 
 def convert(folder, n_vocab, architecture="llama"):
-    metadata = tokenizer_keys(open_checkpoint(folder), architecture, n_vocab)
+    spec = SimpleNamespace(n_vocab=n_vocab, pooler=None)
+    metadata = tokenizer_keys(open_checkpoint(folder), architecture, spec)
     return metadata, tokenizer_from_gguf(metadata | {"general.architecture": architecture})
 
 

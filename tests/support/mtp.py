@@ -58,6 +58,8 @@ class MtpModel:
         write_folder(self.folder, edit=lambda tensors: tensors.update(added), **config)
         keys = {"block_count": 4, "nextn_predict_layers": 1}
         keys["attention.recurrent_layers"] = [True, True, False, False]
+        if self.family == "qwen4":
+            keys["attention.compress_ratios"] = [0, 0, 4, 4]
         added = self._gguf_tensors(converted, "blk.3.")
         write_file(self.gguf, metadata=keys, edit=lambda tensors: tensors.update(added), **config)
 

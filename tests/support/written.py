@@ -2,8 +2,12 @@
 
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
+from nybble.quantize.job import encoder, running
+from nybble.quantize.job.config import read_config
 from support import inkling, qwen3_5, qwen4
+from support.encoders import FAMILIES, save_embedder, save_transformer
 from support.families import CONFIGS, build_reference, save
 from support.gguf_writing import plan_gguf
 from support.hybrids import save_hybrid
@@ -12,7 +16,7 @@ from support.relatives import FULL, RELATIVES, SLIDING
 from support.tiny import GPT2, LLAMA, edit_json
 
 _USUAL_SCALE = {"query_pre_attn_scalar": 32}
-_SQUARE_HEADS = {"linear_key_head_dim": 16}
+SQUARE_HEADS = {"linear_key_head_dim": 16}
 _YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}
 _SHARED_KV = {"layer_types": [SLIDING, SLIDING, SLIDING, FULL, SLIDING, FULL]}
 
@@ -42,10 +46,10 @@ EARLIER = {
     "gpt2": _like(GPT2),
 }
 RECENT = {
-    "qwen3_5": partial(qwen3_5.tiny_qwen3_5, **_SQUARE_HEADS),
-    "qwen3_5_moe": partial(qwen3_5.tiny_qwen3_5, **qwen3_5.MOE, **_SQUARE_HEADS),
-    "qwen3_next": partial(qwen3_5.tiny_qwen3_5, **qwen3_5.NEXT, **_SQUARE_HEADS),
-    "qwen4": partial(qwen4.tiny_qwen4, **_SQUARE_HEADS, ple_embed_dim=64),
+    "qwen3_5": partial(qwen3_5.tiny_qwen3_5, **SQUARE_HEADS),
+    "qwen3_5_moe": partial(qwen3_5.tiny_qwen3_5, **qwen3_5.MOE, **SQUARE_HEADS),
+    "qwen3_next": partial(qwen3_5.tiny_qwen3_5, **qwen3_5.NEXT, **SQUARE_HEADS),
+    "qwen4": partial(qwen4.tiny_qwen4, **SQUARE_HEADS, ple_embed_dim=64),
     "inkling": partial(inkling.tiny_inkling, **inkling.SHORT | {"loop_config": None}),
     "inkling loop": partial(inkling.tiny_inkling, **inkling.SHORT),
     **{name: _like(config) for name, config in RELATIVES.items()},
@@ -60,16 +64,37 @@ RECENT = {
     "granite hybrid experts": _hybrid("granite experts"),
     "granite 4": _hybrid("granite", layer_types=["attention"] * 2),
 }
+_EMBEDDER_SETTINGS = {
+    "bert": {"mode": "cls"},
+    "qwen3": {"mode": "lasttoken"},
+    "gemma": {"dense": [(96, None), (64, None)]},
+}
+_RERANKER = {"auto_class": "AutoModelForSequenceClassification", "num_labels": 1}
+POOLED = {
+    f"{name} embedder": partial(save_embedder, family=name, **_EMBEDDER_SETTINGS.get(name, {}))
+    for name in FAMILIES
+} | {
+    f"{name} reranker": partial(save_transformer, family=name, **_RERANKER)
+    for name in ("bert", "xlm-roberta", "modernbert")
+}
 
 
 def with_mtp(family):
     def write(folder):
-        changes = _SQUARE_HEADS | ({"ple_embed_dim": 64} if family == "qwen4" else {})
+        changes = SQUARE_HEADS | ({"ple_embed_dim": 64} if family == "qwen4" else {})
         model = MtpModel(family, folder.with_name(f"{folder.name} parts"), **changes)
         model.folder.rename(folder)
         return model.gguf
 
     return write
+
+
+def quantize(model, path, quant="Q8_0", method="rtn"):
+    """The whole job but for its report, which has tests of its own."""
+    config = read_config(str(model), str(path), method=method, quant=quant, threads=1)
+    with mock.patch.object(running, "measure"), mock.patch.object(encoder, "WINDOW_TOKENS", 16):
+        running.run_job(config)
+    return path
 
 
 def write_floats(model, path):

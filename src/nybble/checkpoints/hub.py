@@ -103,12 +103,8 @@ def complete(name: HubName, snapshot: Path) -> None:
     """
     if all(is_settled(snapshot, file) for file in _OPTIONAL_FILES):
         return
-    repository = _repository(name)
     try:
-        files = repository.list_files(_CHECK_TIMEOUT_S)
-        if repository.commit != snapshot.name:
-            repository = _repository(name._replace(revision=snapshot.name))
-            files = repository.list_files(_CHECK_TIMEOUT_S)
+        repository, files = _list_commit(name, snapshot)
     except CheckpointError:
         if not is_settled(snapshot, _TOKENIZER_CONFIG):
             say_once(
@@ -127,6 +123,32 @@ def complete(name: HubName, snapshot: Path) -> None:
     if weights and folder.choose_weights(top_level(cached)) == "consolidated.safetensors":
         _fetch_weights(repository, weights)
     record_absent(snapshot, set(_OPTIONAL_FILES).difference(files))
+
+
+def fetch_licence(model: str, snapshot: Path) -> None:
+    """If `model` is a hub name for this folder, add its model card and its licence files."""
+    name = parse_name(model)
+    if not name or name.tag or find_cached(name) != snapshot or is_settled(snapshot, folder.CARD):
+        return
+    try:
+        repository, files = _list_commit(name, snapshot)
+        # The card comes last, since it marks the work as done.
+        for file in [*filter(folder.LICENCE_FILE.fullmatch, files), *{folder.CARD} & set(files)]:
+            repository.fetch(file)
+    except CheckpointError:
+        say_once(f"the hub cannot be asked for {name.repository}'s licence, so it is left out.")
+    else:
+        record_absent(snapshot, {folder.CARD}.difference(files))
+
+
+def _list_commit(name: HubName, snapshot: Path) -> tuple[Repository, list[str]]:
+    """The repository at the commit that a cached folder holds, and its files."""
+    repository = _repository(name)
+    files = repository.list_files(_CHECK_TIMEOUT_S)
+    if repository.commit != snapshot.name:
+        repository = _repository(name._replace(revision=snapshot.name))
+        files = repository.list_files(_CHECK_TIMEOUT_S)
+    return repository, files
 
 
 def download(name: HubName, check_config: ConfigCheck | None) -> Path:

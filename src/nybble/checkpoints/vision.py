@@ -33,6 +33,11 @@ def projectors_beside(model: Path) -> list[Path]:
     return [path for path in files if path.suffix == ".gguf" and is_projector(path)]
 
 
+def projector_path(model: Path) -> Path:
+    """Where `nybble quantize` puts a model's projector."""
+    return model.with_name(f"mmproj-{model.name.removesuffix('.gguf')}.gguf")
+
+
 def projector_rank(name: str) -> int:
     """Among one model's projectors, the one with the lowest rank is used."""
     is_kind = [kind in name.lower() for kind in _PROJECTOR_TYPES]

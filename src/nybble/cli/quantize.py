@@ -36,6 +36,7 @@ def quantize(model: str, output: str, **flags: Any) -> None:
     """
     from nybble.machine import format_bytes
     from nybble.quantize.job.config import read_config
+    from nybble.quantize.job.pooled import Drift
     from nybble.quantize.job.running import run_job
 
     config = read_config(model, output, **flags)
@@ -43,9 +44,14 @@ def quantize(model: str, output: str, **flags: Any) -> None:
         report = run_job(config)
     quality = report.evaluation
     terminal.write(
-        f"{config.output}: {report.description}, method {config.method}\n"
+        f"{config.output}: {report.description}, method {report.method}\n"
         f"{report.types}"
         f"size: {format_bytes(report.n_bytes)}, {report.bits_per_weight:.2f} bits per weight\n"
+    )
+    if isinstance(quality, Drift):
+        terminal.write(f"mean {quality.measure}: {quality.mean:.2g}\n")
+        return
+    terminal.write(
         f"mean KL against the source: {quality.mean_kl:.4g} ± {quality.kl_error:.2g}, "
         f"on held-out text {'from the file' if config.calibration else 'that the model wrote'}\n"
         f"same top token: {quality.top_agreement:.1%}\n"

@@ -87,8 +87,6 @@ class Source:
 def read_source(checkpoint: Checkpoint) -> Source:
     """Reads no matrix. Raises UnsupportedError for a model that the quantizer cannot follow."""
     spec = describe(checkpoint)
-    if spec.pooler:
-        raise UnsupportedError(f"The quantizer cannot write a model for {spec.purpose}. {_FIX}")
     scaled = apply_expert_scales(spec, checkpoint)
     plan = build_plan(spec, scaled)  # This checks the tensors before any is reordered.
     tiled, reordered = tile_value_heads(spec, scaled)
@@ -171,6 +169,8 @@ def norm_of(spec: Spec, part: Part) -> Normalization | None:
 
 def check_plain(source: Source) -> None:
     """Refuse all but attention, FFNs and simple experts, in layers that share nothing."""
+    if source.spec.pooler:
+        raise UnsupportedError(f"A model for {source.spec.purpose} can be written only as GGUF.")
     for operation in source.plan.operations:
         check_known(operation)
     for index in range(source.spec.n_layers):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nybble.backends.base import Bidirectional
+from nybble.checkpoints import Tensor
 from nybble.checkpoints.fields import Fields
 from nybble.vision.files import TowerFiles
 from nybble.vision.pictures import Size
@@ -46,6 +47,9 @@ class Colours:
         values -= np.array(self.mean, np.float32)
         values /= np.array(self.deviation, np.float32)
         return values
+
+    def mmproj_keys(self) -> dict[str, Any]:
+        return {"image_mean": np.float32(self.mean), "image_std": np.float32(self.deviation)}
 
 
 def read_colours(processor: Fields, *, is_normalized: bool = True) -> Colours:
@@ -90,3 +94,11 @@ class ImageFamily(ABC):
     @abstractmethod
     def build_tower(self) -> Tower:
         """Check the tensors, and read the small ones."""
+
+    @abstractmethod
+    def mmproj_keys(self) -> dict[str, Any]:
+        """A folder's settings under the names that follow "clip.vision." in an mmproj file."""
+
+    @abstractmethod
+    def mmproj_tensors(self) -> dict[str, Tensor]:
+        """A folder's tower as an mmproj file names it and lays it out."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nybble.checkpoints import Checkpoint
 from nybble.checkpoints.fields import Fields
-from nybble.checkpoints.vision import projector_rank, projectors_beside
+from nybble.checkpoints.vision import projector_path, projector_rank, projectors_beside
 from nybble.errors import NybbleError, OptionError, UnsupportedError
 from nybble.text import Tokenizer
 from nybble.vision.families.gemma3 import Gemma3
@@ -89,13 +89,18 @@ def find_family(
     )
 
 
+def projector_type(family: ImageFamily) -> str:
+    return _FAMILIES[type(family)][0]
+
+
 def _likeliest_first(model: Path) -> list[Path]:
     """In a folder of several models, the mmproj file that shares most of the name comes first."""
 
-    def rank(path: Path) -> tuple[int, int]:
+    def rank(path: Path) -> tuple[bool, int, int]:
         names = SequenceMatcher(None, _stem(model), _stem(path), autojunk=False)
         n_shared = names.find_longest_match().size
-        return -n_shared * (n_shared > 3), projector_rank(path.name)
+        is_other = path.name != projector_path(model).name
+        return is_other, -n_shared * (n_shared > 3), projector_rank(path.name)
 
     return sorted(projectors_beside(model), key=rank)
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from nybble.checkpoints import Tensor
+from nybble.checkpoints.tensor import from_floats
 from nybble.models import frequencies
 from nybble.models.blocks.feed_forward import FFN_ROLES, FeedForward, FeedForwardNames
 from nybble.models.blocks.normalization import Normalization
@@ -56,6 +57,14 @@ class TowerSizes:
     head_size: int
     activation: Activation
 
+    def mmproj_keys(self) -> dict[str, int]:
+        return {
+            "embedding_length": self.width,
+            "feed_forward_length": self.ffn_width,
+            "block_count": self.n_layers,
+            "attention.head_count": self.n_heads,
+        }
+
 
 def read_sizes(
     files: TowerFiles, layers_key: str = "num_hidden_layers", heads_key: str = "num_attention_heads"
@@ -84,6 +93,11 @@ class LayerNames:
     attention_out: str
     up: str
     down: str
+
+    def stems(self, n_layers: int) -> list[str]:
+        qkv = [self.qkv] if isinstance(self.qkv, str) else self.qkv
+        own = (*self.norms, *qkv, self.attention_out, self.up, self.down)
+        return [self.prefix.format(index) + stem for index in range(n_layers) for stem in own]
 
 
 GGUF_LAYER = LayerNames(
@@ -153,9 +167,19 @@ class TowerBuilder(PlanBuilder):
 
 
 def float_matrix(values: Vector) -> Tensor:
-    """A matrix that has been rearranged in memory."""
-    blocks = np.ascontiguousarray(values, "<f4").view(np.uint8).reshape(*values.shape, 4)
-    return Tensor("rearranged", "F32", values.shape, blocks, drop_pages=lambda: None)
+    """A tensor that has been rearranged in memory."""
+    return from_floats("rearranged", values)
+
+
+def renamed(files: TowerFiles, stems: Iterable[tuple[str, str]]) -> dict[str, Tensor]:
+    """The tensors that have the first stem of a pair, under the second."""
+    tensors = files.checkpoint.tensors
+    return {
+        new + ending: tensors[old + ending]
+        for old, new in stems
+        for ending in ("", ".weight", ".bias", *CLAMP_ENDINGS)
+        if old + ending in tensors
+    }
 
 
 def blocks_of(grid: Vector, side: int) -> Vector:

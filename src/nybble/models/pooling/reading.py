@@ -16,7 +16,7 @@ from nybble.models.weights import Weights
 from nybble.reporting import say_once
 
 GGUF_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}  # by pooling_type
-_RANK = 4
+GGUF_RANK = 4
 _LONGEST_DEFAULT = 32_768  # An encoder's buffers must hold a whole text.
 
 
@@ -34,11 +34,11 @@ def with_folder_pooler(spec: Spec, checkpoint: Checkpoint, config: Fields) -> Sp
 
 
 def with_gguf_pooler(spec: Spec, checkpoint: Checkpoint, metadata: Fields) -> Spec:
-    kind = metadata.integer("pooling_type", 0, least=0, most=_RANK)
+    kind = metadata.integer("pooling_type", 0, least=0, most=GGUF_RANK)
     if not (kind or spec.is_encoder):
         return spec
     weights = Weights(checkpoint, spec.names)
-    if kind == _RANK or weights.has("cls.weight") or weights.has("cls.output.weight"):
+    if kind == GGUF_RANK or weights.has("cls.weight") or weights.has("cls.output.weight"):
         pooler = _read_gguf_classifier(spec, checkpoint, metadata)
     else:
         if not kind:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nybble.checkpoints import open_checkpoint
+from nybble.checkpoints import hub, open_checkpoint
 from nybble.checkpoints.fingerprint import fingerprint
 from nybble.checkpoints.lora import read_lora
 from nybble.errors import InputError, NybbleError, OptionError, UnsupportedError
@@ -16,8 +16,10 @@ from nybble.models import describe_config
 from nybble.quantize.job.config import QuantizeConfig
 from nybble.quantize.job.encoder import N_HELD_OUT, Encoder, Windows
 from nybble.quantize.job.folder import WorkFolder
+from nybble.quantize.job.images import ProjectorFile
+from nybble.quantize.job.pooled import measure_drift, without_calibration
 from nybble.quantize.job.reading import read_windows
-from nybble.quantize.job.report import Report, measure
+from nybble.quantize.job.report import Report, measure, summarize
 from nybble.quantize.job.sizing import sized_output
 from nybble.quantize.job.stages import Stages
 from nybble.quantize.job.store import Store, reading
@@ -61,7 +63,9 @@ def run_job(config: QuantizeConfig) -> Report:
         if lora is not None:
             work.check_apart([lora.path])
             source = merge_lora(source, lora, config.output.parent)
-        return _run(config, source, work)
+        if config.format == "gguf":
+            hub.fetch_licence(checkpoint.name, checkpoint.path)
+        return _run_pooled(config, source) if source.spec.pooler else _run(config, source, work)
 
 
 def run_on_windows(
@@ -78,18 +82,32 @@ def run_on_windows(
         _publish(output, store, config.output, work)
 
 
-def _run(config: QuantizeConfig, source: Source, work: WorkFolder) -> Report:
-    chooser = None if config.size is None else Chooser(source, config.method, config.size)
+def _first_output(config: QuantizeConfig, source: Source) -> tuple[Output, Chooser | None]:
+    if config.size is None:
+        return config.new_output(source), None
+    chooser = Chooser(source, config.method, config.size)
     # Until the losses are measured, typical ones give a mix of the right size.
-    output = chooser.output(chooser.choose({})) if chooser else config.new_output(source)
+    return chooser.output(chooser.choose({})), chooser
+
+
+def _run_pooled(config: QuantizeConfig, source: Source) -> Report:
+    config = without_calibration(config, source)
+    output, _ = _first_output(config, source)
+    run_on_windows(config, source, output, np.empty((0, 1), np.int32))
+    return summarize(config, source, output, measure_drift(config, source))
+
+
+def _run(config: QuantizeConfig, source: Source, work: WorkFolder) -> Report:
+    output, chooser = _first_output(config, source)
     encoder, windows = Encoder(source), None
     if config.calibration:
         windows = read_windows(config.calibration, encoder, config.n_windows)
     with work.held():
         is_written = os.path.lexists(config.output)
+        projector = ProjectorFile(config, source, work.scratch)
         if not is_written:
             stages = Stages(config, source, output, work.scratch)
-            work.check_space(stages.disk_bytes(encoder.n_tokens))
+            work.check_space(stages.disk_bytes(encoder.n_tokens) + projector.n_bytes)
         elif not _is_ours(config.output, work):
             raise _taken(config.output)
         terms = job_terms(config, source, output, encoder.n_tokens, windows)
@@ -104,6 +122,7 @@ def _run(config: QuantizeConfig, source: Source, work: WorkFolder) -> Report:
             Stages(config, source, output, work.scratch).run(windows[:-N_HELD_OUT], store)
             work.empty_scratch()
             _publish(output, store, config.output, work)
+        projector.publish()
         say_once(f"{config.output} is complete. Comparing it with the source.")
         report = measure(config, source, output, windows[-N_HELD_OUT:], work.scratch)
         work.is_done = True

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from math import isqrt
+from typing import Any
 
 from nybble.backends.base import Bidirectional
+from nybble.checkpoints import Tensor
 from nybble.models.blocks.normalization import Normalization
 from nybble.models.operations import Buffer, Projection
 from nybble.vision.families.siglip import Siglip
@@ -15,6 +17,8 @@ from nybble.vision.tower import Tower, TowerBuilder, blocks_of, float_matrix
 
 _START, _END = "<start_of_image>", "<end_of_image>"
 _MOST_TOKENS = 1024  # An image must fit one step.
+_NORM = ("mm_soft_emb_norm", "mm.soft_emb_norm")
+_PROJECTION = ("mm_input_projection_weight", "mm.input_projection.weight")
 
 
 class Gemma3(ImageFamily):
@@ -44,9 +48,8 @@ class Gemma3(ImageFamily):
     def build_tower(self) -> Tower:
         files, siglip, side = self.files, self._siglip, self._pool_side
         merged = Buffer("merged", siglip.sizes.width)
-        name = files.pick("mm_soft_emb_norm", "mm.soft_emb_norm")
-        norm = Normalization(name, siglip.epsilon, offset=files.pick(1, 0))
-        matrix = files.pick("mm_input_projection_weight", "mm.input_projection.weight")
+        norm = Normalization(files.pick(*_NORM), siglip.epsilon, offset=files.pick(1, 0))
+        matrix = files.pick(*_PROJECTION)
 
         def add_projector(builder: TowerBuilder) -> None:
             norm.emit(builder, "norm", merged, merged)
@@ -54,3 +57,11 @@ class Gemma3(ImageFamily):
             builder.add_exact(merged, Projection(float_matrix(weight.T), builder.out))
 
         return siglip.build(merged, lambda grid: blocks_of(grid, side).mean(axis=1), add_projector)
+
+    def mmproj_keys(self) -> dict[str, Any]:
+        own = {"projector.scale_factor": self._pool_side}
+        return self._siglip.mmproj_keys() | self.colours.mmproj_keys() | own
+
+    def mmproj_tensors(self) -> dict[str, Tensor]:
+        tensors, norm = self._siglip.mmproj_tensors(_NORM, _PROJECTION), f"{_NORM[1]}.weight"
+        return tensors | {norm: float_matrix(tensors[norm].to_float32() + 1)}

@@ -3,25 +3,47 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
 from nybble.backends.base import Bidirectional
+from nybble.checkpoints import Tensor
 from nybble.errors import UnsupportedError
 from nybble.models.blocks.normalization import Normalization
-from nybble.models.limits import MAX_LAYERS, MAX_WIDTH
+from nybble.models.limits import MAX_HEADS, MAX_LAYERS, MAX_WIDTH
 from nybble.models.operations import Buffer, Vector
 from nybble.models.rope import read_theta
 from nybble.models.settings import read_activation, read_epsilon
-from nybble.vision.families.gemma4_layers import Gemma4Layers
+from nybble.vision.families.gemma4_layers import Gemma4Layers, layer_stems
 from nybble.vision.family import BICUBIC, Colours, ImageFamily, View, read_colours, read_filter
 from nybble.vision.files import TowerFiles
 from nybble.vision.pictures import Size
-from nybble.vision.tower import Tower, TowerBuilder, axial_angles, blocks_of
+from nybble.vision.tower import (
+    Tower,
+    TowerBuilder,
+    TowerSizes,
+    axial_angles,
+    blocks_of,
+    float_matrix,
+    renamed,
+)
 
 _START, _END = "<|image>", "<image|>"
 _DEFAULT_TOKENS, _MOST_TOKENS = 280, 1120
 _TORCH_EPSILON = 1e-5
+# Each pair is a name in a folder and in an mmproj file.
+_PROJECTION = ("embedding_projection", "mm.input_projection")
+_KERNEL = ("patch_embedder.input_proj.weight", "v.patch_embd.weight")
+_POSITIONS = ("patch_embedder.position_embedding_table", "v.position_embd.weight")
+_BIAS, _SCALE = ("std_bias", "v.std_bias"), ("std_scale", "v.std_scale")
+_UNIFIED_POSITIONS = ("pos_embedding", _POSITIONS[1])
+_UNIFIED_DENSE = ("patch_dense", "v.patch_embd")
+_UNIFIED_NORMS = (
+    ("patch_ln1", "v.patch_norm.1"),
+    ("patch_ln2", "v.patch_norm.2"),
+    ("pos_norm", "v.patch_norm.3"),
+)
 
 
 class _Gemma4(ImageFamily):
@@ -40,7 +62,7 @@ class _Gemma4(ImageFamily):
         self._pool_side = settings.integer(key, 3, most=8)
         key = files.pick("rms_norm_eps", "attention.layer_norm_epsilon")
         self._epsilon = read_epsilon(settings, key, 1e-6)
-        self.colours = read_colours(processor, is_normalized=False)
+        self.colours = self._stated_colours = read_colours(processor, is_normalized=False)
         self.resample = read_filter(processor, BICUBIC)
         text = files.text.values
         if "block_count" in text:  # GGUF does not say, but only the E sizes are causal.
@@ -61,10 +83,26 @@ class _Gemma4(ImageFamily):
             n_columns, n_rows = 1, min(height // width, most_tokens)
         return [_START, View(((n_columns * unit, n_rows * unit),), (n_columns, n_rows)), _END]
 
+    def _mmproj_keys(self, sizes: TowerSizes) -> dict[str, Any]:
+        return {
+            **sizes.mmproj_keys(),
+            **self._stated_colours.mmproj_keys(),
+            "image_size": 224,  # llama.cpp asks for one, and does not use it.
+            "patch_size": self._patch_size,
+            "attention.layer_norm_epsilon": self._epsilon,
+            "projector.scale_factor": self._pool_side,
+        }
+
     def _add_projector(self, builder: TowerBuilder, merged: Buffer) -> None:
         Normalization(None, self._epsilon).emit(builder, "norm", merged, merged)
-        stem = self.files.pick("embedding_projection", "mm.input_projection")
+        stem = self.files.pick(*_PROJECTION)
         builder.add_exact(merged, builder.projection("projector", stem, merged, builder.out))
+
+
+def _by_colour(tensor: Tensor) -> Vector:
+    """A folder's last axis goes pixel by pixel, and an mmproj file's one colour after another."""
+    values = tensor.to_float32().reshape(*tensor.shape[:-1], -1, 3)
+    return values.swapaxes(-1, -2).reshape(tensor.shape)
 
 
 def _add_axes(table: Vector, n_rows: int, n_columns: int) -> Vector:
@@ -86,37 +124,30 @@ class Gemma4(_Gemma4):
         self.colours = Colours(tuple(mean + deviation / 2), tuple(deviation / 2))
 
     def build_tower(self) -> Tower:
-        files, settings, patch, side = (
-            self.files,
-            self.files.sizes(),
-            self._patch_size,
-            self._pool_side,
-        )
-        width = settings.integer(files.pick("hidden_size", "embedding_length"), 768, most=MAX_WIDTH)
+        files, sizes, patch, side = self.files, self._sizes(), self._patch_size, self._pool_side
+        settings, width = files.sizes(), sizes.width
         builder = TowerBuilder(files, width)
         residual, array = builder.residual, builder.weights.array
-        name = files.pick("patch_embedder.input_proj.weight", "v.patch_embd.weight")
+        name = files.pick(*_KERNEL)
         shape: tuple[int, ...] = (
             (width, 3, patch, patch) if files.is_gguf else (width, 3 * patch**2)
         )
         patches = builder.embed_patches(array(name, shape), None)
-        name = files.pick("patch_embedder.position_embedding_table", "v.position_embd.weight")
+        name = files.pick(*_POSITIONS)
         table = array(name, (2, files.shape(name, 3)[1], width))[
             :, : self.most_tokens * side
         ].copy()
 
-        activation = read_activation(settings, "hidden_activation", "gelu_pytorch_tanh")
-        layers = Gemma4Layers(files, builder, self._epsilon, activation)
-        key = files.pick("num_hidden_layers", "block_count")
-        for index in range(settings.integer(key, 16, most=MAX_LAYERS)):
+        layers = Gemma4Layers(files, builder, self._epsilon, sizes.activation)
+        for index in range(sizes.n_layers):
             layers.add(index)
         angles = layers.angles
         theta = read_theta(settings.section("rope_parameters"), "rope_theta", 100)
 
         bias, scale = np.zeros(width, np.float32), np.ones(width, np.float32)
-        if builder.weights.has(name := files.pick("std_bias", "v.std_bias")):
+        if builder.weights.has(name := files.pick(*_BIAS)):
             bias = builder.vector(name, width)
-            scale = builder.vector(files.pick("std_scale", "v.std_scale"), width)
+            scale = builder.vector(files.pick(*_SCALE), width)
         projector_start, merged = len(builder.operations), Buffer("merged", width)
         self._add_projector(builder, merged)
 
@@ -138,22 +169,42 @@ class Gemma4(_Gemma4):
             out=builder.out,
         )
 
+    def mmproj_keys(self) -> dict[str, Any]:
+        return self._mmproj_keys(self._sizes())
+
+    def mmproj_tensors(self) -> dict[str, Tensor]:
+        layers = layer_stems(self._sizes().n_layers)
+        tensors = renamed(self.files, (_KERNEL, _POSITIONS, *layers, _BIAS, _SCALE, _PROJECTION))
+        kernel = _by_colour(tensors[_KERNEL[1]]).reshape(-1, 3, self._patch_size, self._patch_size)
+        return tensors | {_KERNEL[1]: float_matrix(kernel)}
+
+    def _sizes(self) -> TowerSizes:
+        pick, settings = self.files.pick, self.files.sizes()
+        width = settings.integer(pick("hidden_size", "embedding_length"), 768, most=MAX_WIDTH)
+        n_heads = settings.integer("num_attention_heads", 12, most=MAX_HEADS)
+        return TowerSizes(
+            width,
+            settings.integer("intermediate_size", 3072, most=MAX_WIDTH),
+            settings.integer(pick("num_hidden_layers", "block_count"), 16, most=MAX_LAYERS),
+            n_heads,
+            width // n_heads,
+            read_activation(settings, "hidden_activation", "gelu_pytorch_tanh"),
+        )
+
 
 class Gemma4Unified(_Gemma4):
     is_bidirectional_by_default = True
 
     def build_tower(self) -> Tower:
         files, patch = self.files, self._patch_size * self._pool_side
-        name = files.pick("pos_embedding", "v.position_embd.weight")
+        name = files.pick(*_UNIFIED_POSITIONS)
         shape = files.shape(name, 3)
         builder = TowerBuilder(files, shape[2])
         residual, normed = builder.residual, builder.normed
         table = builder.weights.array(name, files.pick((shape[0], 2, shape[2]), (2, *shape[1:])))
         table = table if files.is_gguf else table.swapaxes(0, 1)
-        norms = files.pick(
-            ["patch_ln1", "patch_ln2", "pos_norm"], [f"v.patch_norm.{n}" for n in (1, 2, 3)]
-        )
-        patches, stem = Buffer("patches", 3 * patch**2), files.pick("patch_dense", "v.patch_embd")
+        norms = [files.pick(*pair) for pair in _UNIFIED_NORMS]
+        patches, stem = Buffer("patches", 3 * patch**2), files.pick(*_UNIFIED_DENSE)
         builder.layer_norm(norms[0], _TORCH_EPSILON, patches, patches)
         builder.add_exact(
             patches, builder.projection("dense", stem, patches, normed, has_bias=True)
@@ -175,3 +226,15 @@ class Gemma4Unified(_Gemma4):
             merged=normed,
             out=builder.out,
         )
+
+    def mmproj_keys(self) -> dict[str, Any]:
+        width = self.files.shape(_UNIFIED_POSITIONS[0], 3)[2]
+        return self._mmproj_keys(TowerSizes(width, 0, 0, 0, 0, "gelu_tanh"))
+
+    def mmproj_tensors(self) -> dict[str, Tensor]:
+        stems = (_UNIFIED_POSITIONS, _UNIFIED_DENSE, *_UNIFIED_NORMS, _PROJECTION)
+        tensors, table = renamed(self.files, stems), _UNIFIED_POSITIONS[1]
+        norm = _UNIFIED_NORMS[0][1]
+        for name in (f"{_UNIFIED_DENSE[1]}.weight", f"{norm}.weight", f"{norm}.bias"):
+            tensors[name] = float_matrix(_by_colour(tensors[name]))
+        return tensors | {table: float_matrix(tensors[table].to_float32().swapaxes(0, 1))}

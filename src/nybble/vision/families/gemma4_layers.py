@@ -28,6 +28,17 @@ _IN_FOLDER = {
     "ln2": "pre_feedforward_layernorm",
     "ffn_post_norm": "post_feedforward_layernorm",
 }
+_PREFIXES = ("encoder.layers.{}.", "v.blk.{}.")
+
+
+def layer_stems(n_layers: int) -> list[tuple[str, str]]:
+    """Each pair is a stem in a folder and in an mmproj file."""
+    return [
+        (_PREFIXES[0].format(index) + old + inner, _PREFIXES[1].format(index) + new)
+        for index in range(n_layers)
+        for new, old in _IN_FOLDER.items()
+        for inner in ("", ".linear")
+    ]
 
 
 class Gemma4Layers:
@@ -38,7 +49,7 @@ class Gemma4Layers:
     ) -> None:
         self._files, self._builder = files, builder
         self._epsilon, self._activation = epsilon, activation
-        self._prefix = files.pick("encoder.layers.{}.", "v.blk.{}.")
+        self._prefix = files.pick(*_PREFIXES)
         first = self._prefix.format(0)
         (size,) = files.shape(f"{first}{self._name('attn_q_norm')}.weight", 1)
         self.angles = Buffer("angles", size)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from nybble.checkpoints import Tensor
 from nybble.checkpoints.fields import Fields
 from nybble.models.limits import MAX_HEAD_SIZE
 from nybble.models.operations import Buffer, Vector
@@ -21,7 +23,9 @@ from nybble.vision.tower import (
     TowerBuilder,
     axial_angles,
     blocks_of,
+    float_matrix,
     read_sizes,
+    renamed,
 )
 
 # The models allow 16,384 tokens, for which a CPU would take many minutes. This many hold every
@@ -32,6 +36,12 @@ _EPSILON = 1e-6
 _LAYER = LayerNames(
     "blocks.{}.", ("norm1", "norm2"), "attn.qkv", "attn.proj", "mlp.linear_fc1", "mlp.linear_fc2"
 )
+_GGUF_LAYER = replace(GGUF_LAYER, qkv="attn_qkv")
+# Each pair is a name in a folder and in an mmproj file.
+_PATCHES = ("patch_embed.proj", "v.patch_embd")
+_POSITIONS = ("pos_embed.weight", "v.position_embd.weight")
+_LAST_NORM = ("merger.norm", "v.post_ln")
+_UP, _DOWN = ("merger.linear_fc1", "mm.0"), ("merger.linear_fc2", "mm.2")
 
 
 class Qwen(ImageFamily):
@@ -82,19 +92,17 @@ class Qwen(ImageFamily):
         builder = TowerBuilder(files, sizes.width)
         residual, angles = builder.residual, Buffer("angles", sizes.head_size)
         patches = self._embed_patches(builder)
-        name = files.pick("pos_embed.weight", "v.position_embd.weight")
+        name = files.pick(*_POSITIONS)
         table_side = math.isqrt(files.shape(name, 2)[0])
         table = builder.weights.array(name, (table_side**2, sizes.width))
         table = table.reshape(table_side, table_side, sizes.width)
-        names = files.pick(_LAYER, replace(GGUF_LAYER, qkv="attn_qkv"))
+        names = files.pick(_LAYER, _GGUF_LAYER)
         builder.add_layers(sizes, names, _EPSILON, angles)
-        builder.layer_norm(
-            files.pick("merger.norm", "v.post_ln"), _EPSILON, residual, builder.normed
-        )
+        builder.layer_norm(files.pick(*_LAST_NORM), _EPSILON, residual, builder.normed)
 
         projector_start = len(builder.operations)
         merged, inner = (Buffer(name, sizes.width * side**2) for name in ("merged", "inner"))
-        up, down = files.pick(("merger.linear_fc1", "merger.linear_fc2"), ("mm.0", "mm.2"))
+        up, down = files.pick(*_UP), files.pick(*_DOWN)
         first = builder.projection("up", up, merged, inner, has_bias=True)
         builder.add_exact(merged, replace(first, activation="gelu"))
         builder.add_exact(
@@ -121,10 +129,32 @@ class Qwen(ImageFamily):
             out=builder.out,
         )
 
+    def mmproj_keys(self) -> dict[str, Any]:
+        table_side = math.isqrt(self.files.shape(_POSITIONS[0], 2)[0])
+        return {
+            **self._sizes.mmproj_keys(),
+            **self.colours.mmproj_keys(),
+            "image_size": table_side * self._patch_size,
+            "patch_size": self._patch_size,
+            "attention.layer_norm_epsilon": _EPSILON,
+            "spatial_merge_size": self._merge_side,
+            # llama.cpp reads these as 32-bit signed numbers.
+            "image_min_pixels": min(self._least_pixels, 2**31 - 1),
+            "image_max_pixels": min(self._most_pixels, 2**31 - 1),
+        }
+
+    def mmproj_tensors(self) -> dict[str, Tensor]:
+        layers = (names.stems(self._sizes.n_layers) for names in (_LAYER, _GGUF_LAYER))
+        stems = (_PATCHES, _POSITIONS, *zip(*layers, strict=True), _LAST_NORM, _UP, _DOWN)
+        tensors, name = renamed(self.files, stems), f"{_PATCHES[1]}.weight"
+        kernels = tensors[name].to_float32()  # The file has one for each of two frames.
+        first, others = kernels[:, :, 0], kernels[:, :, 1:].sum(axis=2)
+        return tensors | {name: float_matrix(first), f"{name}.1": float_matrix(others)}
+
     def _embed_patches(self, builder: TowerBuilder) -> Buffer:
         """A picture is a video of equal frames, so the frames' kernels add up."""
         width, square = self._sizes.width, (self._patch_size,) * 2
-        stem, array = self.files.pick("patch_embed.proj", "v.patch_embd"), builder.weights.array
+        stem, array = self.files.pick(*_PATCHES), builder.weights.array
         if self.files.is_gguf:
             first, second = (
                 array(f"{stem}.weight{end}", (width, 3, *square)) for end in ("", ".1")

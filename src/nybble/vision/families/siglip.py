@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
+from nybble.checkpoints import Tensor
 from nybble.models.operations import Buffer, Vector
 from nybble.models.settings import read_epsilon
 from nybble.vision.family import MAX_SIDE
 from nybble.vision.files import TowerFiles
-from nybble.vision.tower import GGUF_LAYER, LayerNames, Tower, TowerBuilder, read_sizes
+from nybble.vision.tower import GGUF_LAYER, LayerNames, Tower, TowerBuilder, read_sizes, renamed
 
 _LAYER = LayerNames(
     "encoder.layers.{}.",
@@ -19,6 +21,10 @@ _LAYER = LayerNames(
     "mlp.fc1",
     "mlp.fc2",
 )
+# Each pair is a stem in a folder and in an mmproj file.
+_PATCHES = ("embeddings.patch_embedding", "v.patch_embd")
+_POSITIONS = ("embeddings.position_embedding", "v.position_embd")
+_LAST_NORM = ("post_layernorm", "v.post_ln")
 
 
 class Siglip:
@@ -39,15 +45,15 @@ class Siglip:
     ) -> Tower:
         files, width, patch = self._files, self.sizes.width, self.patch_size
         builder = TowerBuilder(files, width)
-        stem = files.pick("embeddings.patch_embedding", "v.patch_embd")
+        stem = files.pick(*_PATCHES)
         kernel = builder.weights.array(f"{stem}.weight", (width, 3, patch, patch))
         patches = builder.embed_patches(kernel, builder.vector(f"{stem}.bias", width))
-        stem = files.pick("embeddings.position_embedding", "v.position_embd")
+        stem = files.pick(*_POSITIONS)
         positions = {
             builder.residual: builder.weights.array(f"{stem}.weight", (self.side**2, width))
         }
         builder.add_layers(self.sizes, self._layer_names(), self.epsilon)
-        last_norm = files.pick("post_layernorm", "v.post_ln")
+        last_norm = files.pick(*_LAST_NORM)
         builder.layer_norm(last_norm, self.epsilon, builder.residual, builder.normed)
         projector_start = len(builder.operations)
         add_projector(builder)
@@ -62,6 +68,18 @@ class Siglip:
             merged=merged,
             out=builder.out,
         )
+
+    def mmproj_keys(self) -> dict[str, Any]:
+        return self.sizes.mmproj_keys() | {
+            "image_size": self.image_size,
+            "patch_size": self.patch_size,
+            "attention.layer_norm_epsilon": self.epsilon,
+        }
+
+    def mmproj_tensors(self, *projector: tuple[str, str]) -> dict[str, Tensor]:
+        layers = (names.stems(self.sizes.n_layers) for names in (_LAYER, GGUF_LAYER))
+        stems = (_PATCHES, _POSITIONS, *zip(*layers, strict=True), _LAST_NORM, *projector)
+        return renamed(self._files, stems)
 
     def _layer_names(self) -> LayerNames:
         if not self._files.is_gguf:

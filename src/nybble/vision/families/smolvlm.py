@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from nybble.checkpoints import Tensor
 from nybble.models.operations import Buffer
 from nybble.vision.families.siglip import Siglip
 from nybble.vision.family import LANCZOS, MAX_SIDE, ImageFamily, View, read_colours, read_filter
@@ -10,6 +13,7 @@ from nybble.vision.pictures import Size
 from nybble.vision.tower import Tower, TowerBuilder, blocks_of
 
 _BORDER = "<fake_token_around_image>"
+_PROJECTION = ("modality_projection.proj", "mm.model.fc")
 
 
 class SmolVlm(ImageFamily):
@@ -60,7 +64,7 @@ class SmolVlm(ImageFamily):
     def build_tower(self) -> Tower:
         side = self._merge_side
         merged = Buffer("merged", self._siglip.sizes.width * side**2)
-        stem = self.files.pick("modality_projection.proj", "mm.model.fc")
+        stem = self.files.pick(*_PROJECTION)
 
         def add_projector(builder: TowerBuilder) -> None:
             builder.add_exact(merged, builder.projection("projector", stem, merged, builder.out))
@@ -68,6 +72,13 @@ class SmolVlm(ImageFamily):
         return self._siglip.build(
             merged, lambda grid: blocks_of(grid, side).reshape(-1, merged.width), add_projector
         )
+
+    def mmproj_keys(self) -> dict[str, Any]:
+        own = {"projector.scale_factor": self._merge_side, "preproc_image_size": self._longest}
+        return self._siglip.mmproj_keys() | self.colours.mmproj_keys() | own
+
+    def mmproj_tensors(self) -> dict[str, Tensor]:
+        return self._siglip.mmproj_tensors(_PROJECTION)
 
 
 def _with_longest_side(size: Size, longest: int) -> Size:

@@ -17,6 +17,7 @@ from nybble.models.spec import Spec
 from nybble.quantize.outputs.gguf import settings, traits
 from nybble.quantize.outputs.gguf.loadable import unloadable_trait
 from nybble.quantize.outputs.gguf.markers import marking_tensors
+from nybble.quantize.outputs.gguf.pooling import pooling_tensors
 from nybble.quantize.outputs.gguf.refusals import inexpressible
 from nybble.quantize.outputs.gguf.vocabulary import tokenizer_keys
 from nybble.quantize.source import Source
@@ -71,25 +72,33 @@ def _from_folder(source: Source) -> Conversion:
         "general.name": checkpoint.name.encode(errors="replace").decode(),
         **settings.model_keys(source, spec),
     }
-    divisors = {name: from_floats(name, v) for name, v in settings.rope_divisors(spec).items()}
-    tensors = marking_tensors(source, architecture) | divisors
+    copies = {name: from_floats(name, v) for name, v in settings.rope_divisors(spec).items()}
+    if spec.pooler:
+        copies |= pooling_tensors(spec.pooler, architecture)
+    tensors = marking_tensors(source, architecture) | copies
     target = replace(checkpoint, format="gguf", config=metadata, tensors=tensors)
     read_back = _read_back(target)
-    if read_back.known_context:  # Readers would take the model for one whose window was left out.
+    if read_back.known_context and not spec.pooler:
+        # Readers would take the model for one whose window was left out.
         metadata[f"{architecture}.attention.sliding_window"] = 0
         read_back = _read_back(target)
     if trait := traits.lost_trait(spec, read_back):
         raise inexpressible(checkpoint, f"{trait} for {architecture}")
-    metadata |= tokenizer_keys(checkpoint, architecture, spec.n_vocab)
+    metadata |= tokenizer_keys(checkpoint, architecture, spec)
     if left_out:
         say_once(
             f"GGUF has no key for {checkpoint.name}'s {' or '.join(left_out)}, so the file states "
             f"a context of {spec.context:,} tokens, within which nothing changes. For more, write "
             "the AWQ or GPTQ format."
         )
+    if spec.pooler and any(spec.pooler.prompts.values()):
+        say_once(
+            f"GGUF has no key for {checkpoint.name}'s prompts, so give them with each text: "
+            f"{ {name: text for name, text in spec.pooler.prompts.items() if text} }."
+        )
     if not source.mtp and any(map(_MTP_TENSOR.match, checkpoint.tensors)):
         say_once(f"nybble does not run {checkpoint.name}'s MTP layer, so the file goes without it.")
-    return Conversion(target, read_back, divisors)
+    return Conversion(target, read_back, copies)
 
 
 def _read_back(target: Checkpoint) -> Spec:

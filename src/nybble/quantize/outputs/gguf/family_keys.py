@@ -86,6 +86,11 @@ def _logit_cap(model: _Model) -> Keys:
     return {"final_logit_softcapping": model.spec.head.logit_cap or 0.0}
 
 
+def _activation(model: _Model) -> Keys:
+    is_silu = model.spec.blocks(FeedForward)[0].activation == "silu"
+    return {"hidden_activation": "silu" if is_silu else None}
+
+
 def _dense_lead(model: _Model) -> Keys:
     return {"leading_dense_block_count": len(model.spec.blocks(FeedForward))}
 
@@ -267,6 +272,7 @@ def _block_residual(layer: Layer) -> BlockResidual:
 _WRITERS: dict[str, Iterable[Callable[[_Model], Keys]]] = {
     "deepseek2": (_vocabulary, _latent_attention, _dense_lead),
     "falcon": (lambda _: {"tensor_data_layout": "jploski"},),  # all of Q, then K, then V
+    "gemma-embedding": (_windows, _local_rope),
     "gemma3": (_local_rope,),
     "gemma4": (_gemma4, _kv_heads, _windows, _local_rope, _local_heads, _logit_cap),
     "granite": (_granite,),
@@ -279,6 +285,7 @@ _WRITERS: dict[str, Iterable[Callable[[_Model], Keys]]] = {
     "lfm3": (_kv_heads, _convolutions, _windows, _local_rope),
     "llama": (_vocabulary,),
     "mistral3": (_query_growth,),
+    "modern-bert": (_windows, _local_rope, _activation),
     "muse-glimmer": (_windows, _logit_cap, lambda model: {"logit_scale": model.spec.head.factor}),
     "nemotron_h": (_nemotron, _kv_heads, _mamba),
     "nemotron_h_moe": (_nemotron, _kv_heads, _mamba),

@@ -47,8 +47,8 @@ class Layout:
     """Raises UnsupportedError for a weight that the file would have no place for."""
 
     def __init__(self, source: Source, conversion: Conversion) -> None:
-        self._source, self._target = source, conversion.spec
-        checkpoint = conversion.checkpoint
+        checkpoint, self._target = conversion.checkpoint, conversion.spec
+        self._pairs_rows = _pairs_rows(source, self._target)
 
         def read(weights: Weights) -> Sequence[Operation]:
             spec, context = self._target, self._target.default_context
@@ -100,19 +100,17 @@ class Layout:
         return {name: stored[at : at + prod(shapes[name])] for name, at in self._starts.items()}
 
     def _shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """nybble reads several shapes of some tensors, and llama.cpp only one."""
+        """nybble reads several shapes of some tensors, and llama.cpp's files have one."""
         if name.endswith((".ssm_a", ".ssm_d")) and self._target.blocks(Mamba2):
             return prod(shape), 1
-        return shape
+        return (prod(shape),) if name.endswith(".hnorm.weight") else shape
 
     def _paired(self, part: Part, rows: Rows) -> Rows:
-        """Many architectures rotate adjacent rows of Q and K, where a folder pairs two halves."""
-        if part.layer is None or part.role.partition(".")[0] not in ("query", "key"):
+        is_turned = part.role.partition(".")[0] in ("query", "key")
+        if not (self._pairs_rows and is_turned) or part.layer is None:
             return rows
-        ours, theirs = (_attention(spec, part.layer) for spec in (self._source.spec, self._target))
-        if not (ours.rope and theirs.rope) or ours.rope.adjacent == theirs.rope.adjacent:
-            return rows
-        return np.reshape(rows, (-1, ours.head_size // 2, 2)).swapaxes(1, 2).ravel()
+        n_pairs = self._target.layers[part.layer].blocks(Attention)[0].head_size // 2
+        return np.reshape(rows, (-1, n_pairs, 2)).swapaxes(1, 2).ravel()
 
 
 def place_of(name: str) -> tuple[int, str]:
@@ -121,8 +119,16 @@ def place_of(name: str) -> tuple[int, str]:
     return int(layer[1]) if layer else -1, name
 
 
-def _attention(spec: Spec, layer: int) -> Attention:
-    return spec.layers[layer].blocks(Attention)[0]
+def _pairs_rows(source: Source, target: Spec) -> bool:
+    """Many architectures rotate adjacent rows of Q and K, where a folder pairs two halves.
+
+    Layers without RoPE are reordered too, because adapters for llama.cpp's files count on that.
+    """
+    if source.checkpoint.format == "gguf":
+        return False
+    both = zip(source.spec.blocks(Attention), target.blocks(Attention), strict=True)
+    differ = (a.rope.adjacent != b.rope.adjacent for a, b in both if a.rope and b.rope)
+    return any(differ) or target.architecture.startswith("granite")
 
 
 def _float_parts(source: Source, operations: Sequence[Operation]) -> set[Part]:

@@ -15,6 +15,7 @@ from nybble.models.blocks.ngram_embedding import NgramEmbedding
 from nybble.models.blocks.per_layer_inputs import PerLayerGate
 from nybble.models.blocks.short_convolution import ShortConvolution
 from nybble.models.spec import Spec
+from nybble.quantize.outputs.gguf.pooling import unwritable_pooling
 from nybble.quantize.source import Part, Source
 
 _WITH_BIASES = (
@@ -36,6 +37,10 @@ def unloadable_trait(source: Source, architecture: str) -> str | None:
     spec, has_head = source.spec, Part(None, "head") in source.matrices
     if architecture in (_ALWAYS_TIED if has_head else _NEVER_TIED):
         return f"tie_word_embeddings of {str(not has_head).lower()}"
+    if spec.pooler and (trait := unwritable_pooling(spec.pooler, architecture)):
+        return trait
+    if any(norm.has_bias for norm in spec.head.norms().values()) and architecture == "modern-bert":
+        return "norm_bias"
     if not (attentions := spec.blocks(Attention)):
         return "a model without attention"
     if architecture in ("qwen3moe", "qwen4exp") and not spec.blocks(Mixture):

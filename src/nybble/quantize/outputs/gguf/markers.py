@@ -9,6 +9,7 @@ from nybble.checkpoints import Tensor
 from nybble.models import gguf
 from nybble.models.blocks.attention import Attention
 from nybble.models.blocks.base import Layer
+from nybble.models.blocks.encoder import TypedEmbedding
 from nybble.models.blocks.feed_forward import FeedForward
 from nybble.models.blocks.mamba2 import Mamba2
 from nybble.models.blocks.mixture import Mixture
@@ -30,6 +31,8 @@ def marking_tensors(source: Source, architecture: str) -> dict[str, Tensor]:
     if tables := source.plan.tables_on_disk:
         n_rows = sum(shard.shape[0] for shard in tables)
         shapes["per_layer_token_embd.weight"] = (n_rows, tables[0].shape[1])
+    if isinstance(spec.embedding, TypedEmbedding):
+        shapes["token_types.weight"] = (spec.embedding.n_types, spec.width)
     names = ["output.weight"] * (Part(None, "head") in source.matrices)
     if any(norm.has_bias for norm in spec.head.norms().values()):
         names.append("output_norm.bias")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from nybble.checkpoints import Checkpoint
 from nybble.errors import CheckpointError
+from nybble.models.pooling.pooler import Pooler
 from nybble.quantize.outputs.gguf.refusals import inexpressible
 from nybble.reporting import say_once
 from nybble.text import Tokenizer, tokenizer_from_gguf
@@ -65,17 +66,24 @@ def find_split_rule(backend: tokenizers.Tokenizer, sample: str, architecture: st
 
 
 def compare(
-    checkpoint: Checkpoint, tokenizer: Tokenizer, metadata: Mapping[str, Any], sample: str
-) -> None:
-    """Refuse metadata that encodes plain text differently, and tell of corners that differ."""
-    if metadata["general.architecture"].startswith("gemma") and not tokenizer.start_tokens:
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
+    metadata: Mapping[str, Any],
+    sample: str,
+    start: list[int],
+) -> Tokenizer:
+    """Refuse metadata that encodes plain text differently, and tell of corners that differ.
+
+    Prompts must begin with `start`. Returns the metadata's tokenizer.
+    """
+    if metadata["general.architecture"].startswith("gemma") and not start:
         raise inexpressible(checkpoint, "a Gemma whose tokenizer adds no BOS (add_bos_token)")
     try:
         copy = tokenizer_from_gguf(metadata)
     except CheckpointError as error:
         raise inexpressible(checkpoint, "this tokenizer's vocabulary and merges") from error
-    if copy.start_tokens != tokenizer.start_tokens:
-        raise inexpressible(checkpoint, f"prompts that start with {tokenizer.start_tokens}")
+    if copy.start_tokens != start:
+        raise inexpressible(checkpoint, f"prompts that start with {start}")
     if copy.encode_bare(sample) != tokenizer.encode_bare(sample):
         raise inexpressible(checkpoint, "how this tokenizer normalizes text or merges its pieces")
     added = [
@@ -98,3 +106,15 @@ def compare(
             f"{' or '.join(differing)}, so such text gets other tokens, as in any GGUF file of "
             "it. The AWQ and GPTQ formats keep the tokenizer as it is."
         )
+    return copy
+
+
+def compare_pooled(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, copy: Tokenizer, pooler: Pooler
+) -> None:
+    """Refuse a copy with which an embedder or a reranker would see other tokens."""
+    ours, theirs = tokenizer.frame, copy.frame
+    if ours != theirs if pooler.purpose == "reranking" else ours.end != theirs.end:
+        raise inexpressible(checkpoint, "the tokens that this model puts around its texts")
+    if pooler.lowercases and copy.encode_bare("A") != copy.encode_bare("a"):
+        raise inexpressible(checkpoint, "do_lower_case")

@@ -17,15 +17,18 @@ from nybble.models.rope import RopeSpec
 from nybble.models.rope_gguf import GGUF_DIVISORS, GGUF_LONGROPE
 from nybble.models.spec import Spec
 from nybble.quantize.outputs.gguf.family_keys import Keys, family_keys
+from nybble.quantize.outputs.gguf.pooling import pooling_keys
 from nybble.quantize.source import Source
 
 _ARCHITECTURES = {  # where GGUF's name is not the Spec's
     **dict.fromkeys(("mistral", "mixtral"), "llama"),
+    **dict.fromkeys(("camembert", "roberta", "xlm-roberta"), "bert"),
     "glm4_moe_lite": "deepseek2",
     "gpt_oss": "gpt-oss",
     "granitemoehybrid": "granitehybrid",
     "lfm2_moe": "lfm2moe",
     "ministral3": "mistral3",
+    "modernbert": "modern-bert",
     "muse_glimmer": "muse-glimmer",
     "olmo3": "olmo2",
     "qwen2_moe": "qwen2moe",
@@ -37,8 +40,9 @@ _ARCHITECTURES = {  # where GGUF's name is not the Spec's
 }
 _WITH_WINDOW = (
     *("gemma2", "gemma3", "gemma4", "gpt-oss", "inkling2", "inkling2_loop", "lfm3"),
-    *("muse-glimmer", "olmo2", "phi3"),
+    *("gemma-embedding", "modern-bert", "muse-glimmer", "olmo2", "phi3"),
 )
+_ALWAYS_WITH_WINDOW = ("gemma2", "gemma4", "gpt-oss", "muse-glimmer")
 _STILL = 1e30  # the divisor of a pair that does not turn
 
 
@@ -90,6 +94,7 @@ def model_keys(source: Source, spec: Spec) -> Keys:
         "feed_forward_length": (ffns or mixtures)[0].width if ffns or mixtures else None,
         "attention.head_count": attention.n_heads,
         f"attention.{epsilon_key}": norm.epsilon,
+        "attention.causal": False if spec.is_encoder else None,
         "attention.max_alibi_bias": attention.alibi,
         "attention.clamp_kqv": attention.qkv_clip,
         "attn_logit_softcapping": attention.score_cap,
@@ -106,10 +111,12 @@ def model_keys(source: Source, spec: Spec) -> Keys:
         keys["attention.sliding_window"] = local.window
     elif architecture in ("gemma3", "phi3"):
         keys["attention.sliding_window"] = 0
-    elif architecture in ("gemma2", "gemma4", "gpt-oss", "muse-glimmer"):  # These always have one.
+    elif architecture in _ALWAYS_WITH_WINDOW:
         keys["attention.sliding_window"] = spec.context
     if mixtures:
         keys |= _expert_keys(mixtures[0], architecture)
+    if spec.pooler:
+        keys |= pooling_keys(spec.pooler, architecture)
     keys |= family_keys(source, spec, architecture, keys)
     return {f"{architecture}.{key}": value for key, value in keys.items() if value is not None}
 

@@ -11,6 +11,7 @@ from nybble.models.blocks.attention import Attention
 from nybble.models.blocks.normalization import Normalization
 from nybble.models.rope import RopeSpec
 from nybble.models.spec import Spec
+from nybble.quantize.outputs.gguf.pooling import pools_alike
 
 _EXPERTS = "experts in only some layers, or without norm_topk_prob"
 _DESCRIPTIONS = {  # by the field's name
@@ -30,6 +31,7 @@ _DESCRIPTIONS = {  # by the field's name
 _ABOUT_TENSORS = (
     *("names", "relative_names", "expansion", "query_key", "query", "expert_factors", "suffixes"),
     *("biases", "tied", "floats_are_transposed", "newest_first", "n_spare_rows"),
+    *("first_row", "pooler", "known_context"),
 )
 _CHOICES = ("activation", "gate_activation", "kind")  # Any other text is a name.
 _TOLERANCE = 1e-6  # Keys and divisors are float32.
@@ -41,6 +43,8 @@ def lost_trait(spec: Spec, target: Spec) -> str | None:
         if isinstance(value, RopeSpec):
             return f"the settings of this model's RoPE scaling ({value.kind})"
         return _DESCRIPTIONS.get(name, name + " of {}").format(value)
+    if spec.pooler and not (target.pooler and pools_alike(spec.pooler, target.pooler, spec.width)):
+        return "these modules after the pooling"
     return None
 
 

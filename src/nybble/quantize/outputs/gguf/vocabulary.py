@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 
 from nybble.checkpoints import Checkpoint
+from nybble.models.blocks.encoder import TypedEmbedding
+from nybble.models.spec import Spec
 from nybble.quantize.outputs.gguf import probes
+from nybble.quantize.outputs.gguf.encoder_vocabularies import unigram_keys, wordpiece_keys
 from nybble.quantize.outputs.gguf.refusals import inexpressible
 from nybble.text import NAMED_TEMPLATES, Tokenizer, tokenizer_from_folder
 from nybble.text.gguf_vocabulary import GgufVocabulary
@@ -28,31 +31,34 @@ _GEMMA4_MARKUP = (
 )
 
 
-def tokenizer_keys(checkpoint: Checkpoint, architecture: str, n_vocab: int) -> dict[str, Any]:
+def tokenizer_keys(checkpoint: Checkpoint, architecture: str, spec: Spec) -> dict[str, Any]:
     """Raises UnsupportedError unless the keys give the folder's token ids."""
-    tokenizer = tokenizer_from_folder(checkpoint.path)
-    backend = tokenizer.backend
-    state = json.loads(backend.to_str())
-    model = state["model"]
-    if model["type"] != "BPE":
-        raise inexpressible(checkpoint, f"a tokenizer of the type {model['type']}")
-    texts = {token: text for text, token in model["vocab"].items()} | tokenizer.added_tokens
+    tokenizer, n_vocab = tokenizer_from_folder(checkpoint.path), spec.n_vocab
+    state = json.loads(tokenizer.backend.to_str())
+    texts = {token: text for text, token in tokenizer.backend.get_vocab(False).items()}
+    texts |= tokenizer.added_tokens
     tokens = [texts.get(token, f"[PAD{token}]") for token in range(n_vocab)]
     kinds = np.full(n_vocab, Kind.UNUSED, np.int32)
     kinds[[token for token in texts if token < n_vocab]] = Kind.NORMAL
     for token in tokenizer.added_tokens.keys() & range(n_vocab):
         kinds[token] = Kind.CONTROL if token in tokenizer.control_tokens else Kind.USER_DEFINED
     keys: dict[str, Any] = {"tokens": tokens, "token_type": kinds}
-    sample = probes.sample_text(tokenizer, n_vocab)
-    merges = [" ".join(pair) for pair in model["merges"]]
-    space = model["vocab"].get(SPACE_MARK)
-    if space is not None and tokenizer.token_bytes(space) == b" ":
+    sample, kind = probes.sample_text(tokenizer, n_vocab), state["model"]["type"]
+    if kind == "WordPiece" and spec.pooler:
+        keys |= wordpiece_keys(state, tokens, kinds)
+    elif kind == "Unigram" and spec.pooler:
+        keys |= unigram_keys(state, kinds)
+    elif kind != "BPE":
+        raise inexpressible(checkpoint, f"a tokenizer of the type {kind}")
+    elif _marks_spaces(tokenizer):
         keys |= _sentencepiece_keys(tokenizer, state, tokens, kinds)
         if architecture == "gemma4":
-            keys |= {"model": "gemma4", "pre": "gemma4", "merges": merges}
-            kinds[[t for t, text in texts.items() if text in _GEMMA4_MARKUP]] = Kind.USER_DEFINED
-    elif rule := probes.find_split_rule(backend, sample, architecture):
-        if not merges:
+            keys |= {"model": "gemma4", "pre": "gemma4", "merges": _merges(state)}
+            kinds[[t for t, text in enumerate(tokens) if text in _GEMMA4_MARKUP]] = (
+                Kind.USER_DEFINED
+            )
+    elif rule := probes.find_split_rule(tokenizer.backend, sample, architecture):
+        if not (merges := _merges(state)):
             raise inexpressible(checkpoint, "a byte-level tokenizer without merges")
         keys |= {"model": "gpt2", "pre": rule, "merges": merges, "clean_spaces": False}
         keys["add_space_prefix"] = False
@@ -61,11 +67,41 @@ def tokenizer_keys(checkpoint: Checkpoint, architecture: str, n_vocab: int) -> d
 
     metadata = {_PREFIX + key: value for key, value in keys.items()}
     ids = _special_ids(checkpoint, tokenizer, GgufVocabulary(metadata))
+    start = tokenizer.start_tokens
+    if architecture == "gemma4" and not start and "bos" in ids:
+        start = [ids["bos"]]  # Its template alone writes one, but readers of GGUF always add it.
     metadata |= {f"{_PREFIX}{name}_token_id": token for name, token in ids.items()}
-    metadata[f"{_PREFIX}add_bos_token"] = len(tokenizer.start_tokens) == 1
+    metadata[f"{_PREFIX}add_bos_token"] = len(start) == 1
+    if spec.pooler:
+        metadata |= {_PREFIX + key: value for key, value in _frame_keys(tokenizer, spec).items()}
     metadata |= _template_keys(checkpoint, tokenizer)
-    probes.compare(checkpoint, tokenizer, metadata | {"general.architecture": architecture}, sample)
+    copy = probes.compare(
+        checkpoint, tokenizer, metadata | {"general.architecture": architecture}, sample, start
+    )
+    if spec.pooler:
+        probes.compare_pooled(checkpoint, tokenizer, copy, spec.pooler)
     return metadata
+
+
+def _marks_spaces(tokenizer: Tokenizer) -> bool:
+    space = tokenizer.backend.model.token_to_id(SPACE_MARK)
+    return space is not None and tokenizer.token_bytes(space) == b" "
+
+
+def _merges(state: dict[str, Any]) -> list[str]:
+    return [" ".join(pair) for pair in state["model"]["merges"]]
+
+
+def _frame_keys(tokenizer: Tokenizer, spec: Spec) -> dict[str, Any]:
+    """The token that ends each of an embedder's texts, and the number of their types."""
+    keys: dict[str, Any] = {"add_eos_token": bool(tokenizer.frame.end)}
+    for token in tokenizer.frame.end:
+        keys["eos_token_id"] = token
+        if spec.is_encoder:  # GGUF has this spelling.
+            keys |= {"seperator_token_id": token, "add_sep_token": len(tokenizer.frame.middle) > 1}
+    if isinstance(spec.embedding, TypedEmbedding):
+        keys["token_type_count"] = spec.embedding.n_types
+    return keys
 
 
 def _sentencepiece_keys(
