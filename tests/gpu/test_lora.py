@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support.lora import draw_factors, llama_factors, merging, write_peft
 from support.reference import FLOAT_TOLERANCE, INT8_TOLERANCE, random_tokens, relative_error
+from support.same_bits import load
 from support.tiny import N_TOKENS, tiny_llama
 
 from nybble import LLM
@@ -43,7 +44,7 @@ def test_each_request_of_a_batch_gets_its_own_adapter(models, share):
     async def together(llm):
         return await asyncio.gather(*(llm.agenerate(TOKENS, lora=c, **REPLY) for c in merged))
 
-    with LLM(base, lora=adapters, vram_budget=share, **EXACT) as llm:
+    with load(base, lora=adapters, vram_budget=share, chunk_tokens=4, **EXACT) as llm:
         replies = asyncio.run(together(llm))
     for reply, model in zip(replies, merged.values(), strict=True):
         with LLM(model, **EXACT) as llm:

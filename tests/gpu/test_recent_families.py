@@ -2,17 +2,19 @@
 
 import numpy as np
 import pytest
+from support.families import CONFIGS
 from support.recent import RECENT_FAMILIES, save_recent
 from support.reference import INT8_TOLERANCE, random_tokens, relative_error
-from support.same_bits import script_drafts
+from support.same_bits import load, script_drafts
 
 from nybble import LLM, NybbleError
 from nybble.backends.gpu import states
+from nybble.backends.gpu.products.jobs import FEW_ROWS
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("adapter")]
 
 EXACT = {"quant": "none", "activations": "float", "threads": 1, "context": 128}
-PROMPT = random_tokens(70)  # `logits` cuts it into two steps, and it reaches a second page.
+PROMPT = random_tokens(70)  # It reaches a second page, and has more logits than a step returns.
 GREEDY = {"max_tokens": 6, "temperature": 0, "ignore_eos": True, "logprobs": 1}
 
 
@@ -21,11 +23,12 @@ def assert_close(got, expected, n_layers):
     assert np.abs(got - expected).max() <= 2.0**-10 * n_layers**0.5 * np.abs(expected).max()
 
 
-@pytest.mark.parametrize("family", RECENT_FAMILIES)
+@pytest.mark.parametrize("family", [each for each in RECENT_FAMILIES if each not in CONFIGS])
 def test_a_family_matches_the_cpu(tmp_path, family):
     with LLM(save_recent(family, tmp_path), device="cpu", **EXACT) as cpu:
         expected = cpu.logits(PROMPT)
-    with LLM(tmp_path, device="gpu", **EXACT) as gpu:
+    # Shaders for many rows differ only in their products, and take seconds each to compile.
+    with load(tmp_path, device="gpu", chunk_tokens=FEW_ROWS[-1], **EXACT) as gpu:
         assert_close(gpu.logits(PROMPT), expected, gpu.loaded.settings.gpu.facts["layers"])
 
 
