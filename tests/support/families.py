@@ -92,7 +92,7 @@ CONFIGS = {
     "falcon serial": _FALCON | {"parallel_attn": False, "multi_query": False, "bias": True},
     "opt": _OPT,
     "opt 350m": _OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 64},
-    # These need no operation that the quantizer or the GPU back end lacks.
+    # These need no operation that the quantizer lacks.
     **{name: RELATIVES[name] for name in ("glm4", "olmo3", "smollm3")},
     "granite unscaled branches": RELATIVES["granite"] | {"residual_multiplier": 1.0},
 }

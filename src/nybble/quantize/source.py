@@ -140,7 +140,7 @@ def _numbered_weights(operation: Operation) -> Iterator[tuple[str, Tensor | Vect
 
 
 def check_known(operation: Operation) -> None:
-    if not isinstance(operation, _KNOWN_OPERATIONS) or operation.cpu_only_trait():
+    if not isinstance(operation, _KNOWN_OPERATIONS) or operation.rare_trait():
         raise refusal(operation)
     if isinstance(operation, ops.Experts) and (operation.shared or not operation.accumulate):
         raise _lacks("shared experts" if operation.shared else "experts before a further step")

@@ -58,7 +58,7 @@ class StoreKV(Operation):
     def weights(self) -> tuple[Weight, ...]:
         return ()
 
-    def cpu_only_trait(self) -> str | None:
+    def rare_trait(self) -> str | None:
         return None if self.slot.value_size else "a latent cache"
 
 
@@ -103,7 +103,7 @@ class Attend(Operation):
         profiles = self.relative.profiles if self.relative else None
         return present_weights(("sinks", self.sinks), ("profiles", profiles))
 
-    def cpu_only_trait(self) -> str | None:
+    def rare_trait(self) -> str | None:
         if self.relative:
             return "a relative bias"
         return "sinks" if self.sinks is not None or self.sink_scores else None

@@ -17,7 +17,7 @@ Vector = NDArray[np.float32]
 # relu2 is the square of relu. clamped_swiglu needs a gate: with the gate g cut off at 7 and the
 # other factor u at +-7, the product is g * sigmoid(1.702 g) * (u + 1).
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "clamped_swiglu"]
-CPU_ONLY_ACTIVATIONS = ("relu2", "clamped_swiglu")
+RARE_ACTIVATIONS = ("relu2", "clamped_swiglu")
 
 
 @dataclass(frozen=True)
@@ -76,13 +76,13 @@ class Operation(ABC):
     def slots_written(self) -> tuple[Slot, ...]:
         return tuple(each for each in self.writes() if not isinstance(each, Buffer))
 
-    def cpu_only_trait(self) -> str | None:
-        """Words for a trait that only the CPU back end has, so that the others can refuse it."""
+    def rare_trait(self) -> str | None:
+        """Words for a trait that the quantizer lacks, so that it can refuse it by name."""
         return None
 
     def unsupported_by(self, subject: str, fix: str = "") -> UnsupportedError:
         """The error for a translator, such as "The GPU back end", that lacks this operation."""
-        name, trait = type(self).__name__, self.cpu_only_trait()
+        name, trait = type(self).__name__, self.rare_trait()
         ending = f" with {trait}" if trait else ""
         problem = f"{subject} does not support this model's {name} operation{ending}."
         return UnsupportedError(f"{problem} {fix}".rstrip())

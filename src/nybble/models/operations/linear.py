@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from nybble.checkpoints.tensor import Tensor
 from nybble.models.operations.base import (
-    CPU_ONLY_ACTIVATIONS,
+    RARE_ACTIVATIONS,
     Activation,
     Buffer,
     Operand,
@@ -82,9 +82,9 @@ class Linear(Operation):
     def weights(self) -> tuple[Weight, ...]:
         return tuple(weight for each in self.projections for weight in each.weights(self.source))
 
-    def cpu_only_trait(self) -> str | None:
+    def rare_trait(self) -> str | None:
         activations = (each.activation for each in self.projections)
-        return next((each for each in activations if each in CPU_ONLY_ACTIVATIONS), None)
+        return next((each for each in activations if each in RARE_ACTIVATIONS), None)
 
 
 @dataclass(frozen=True)
@@ -202,7 +202,7 @@ class Experts(Operation):
         bias = present_weights(("choice.bias", self.sigmoid.bias if self.sigmoid else None))
         return (*routed, *(of(self.shared, "shared_", None) if self.shared else ()), *bias)
 
-    def cpu_only_trait(self) -> str | None:
+    def rare_trait(self) -> str | None:
         expert = self.experts[0]
         if self.sigmoid:
             return "sigmoid routing"
@@ -210,7 +210,7 @@ class Experts(Operation):
             return "soft caps"
         if expert.gate is None or expert.up_bias is not None:
             return "biases" if expert.gate else "no gate"
-        return self.activation if self.activation in CPU_ONLY_ACTIVATIONS else None
+        return self.activation if self.activation in RARE_ACTIVATIONS else None
 
     def matrices(self) -> tuple[Tensor, ...]:
         """This spares making a Weight for each of a large model's 30,000."""

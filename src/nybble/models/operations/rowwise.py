@@ -71,7 +71,7 @@ class Norm(Operation):
         weight = self.weight if self.is_learned else None
         return present_weights((f"{self.role}.weight", weight), (f"{self.role}.bias", self.bias))
 
-    def cpu_only_trait(self) -> str | None:
+    def rare_trait(self) -> str | None:
         return "groups" if self.n_groups > 1 else None
 
 
