@@ -114,9 +114,10 @@ class Program:
 
 
 def multiplier(
-    tensor: Tensor, rows: Rows, n_tokens: int, executor: ParallelExecutor
+    shape: tuple[int, int], rows: Rows, n_tokens: int, executor: ParallelExecutor
 ) -> Callable[[Floats], Floats]:
-    """A function for x @ weights.T in 8 bits, where x has up to `n_tokens` rows."""
+    """A function for x @ weights.T in 8 bits, which takes `n_tokens` rows of x at a time."""
+    tensor = Tensor("calibration's own", "F32", shape, np.empty(0, np.uint8), lambda: None)
     out, source = Buffer("product", tensor.shape[0]), Buffer("factor", tensor.shape[1])
     packed = {tensor: pack(tensor, rows, executor, int8=True)}
     linear = Linear(source, (Projection(tensor, out),))

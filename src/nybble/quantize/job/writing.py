@@ -17,9 +17,12 @@ from nybble.quantize.source import Source
 from nybble.reporting import Advance, progress, say_once
 
 _CACHE_BYTES = 2_000_000_000  # The windows in progress share this much KV cache.
+# Many short passages cover more subjects than a few long ones, and more of them run at once.
+_PIECES = 2  # of a window, each of which is written by itself
 _LOOP_TOKENS = 24  # A passage ends where this many tokens come a second time.
-# The text stays close to the model's own distribution, whatever its generation config prefers.
-_SAMPLING = {**NEUTRAL_OPTIONS, "min_p": 0.01, "repeat_penalty": 1.05}
+# People's text surprises a model more than its own does. Text that is sampled a little hot has
+# a third more different tokens, and calibrates better even for ordinary prose and code.
+_SAMPLING = {**NEUTRAL_OPTIONS, "temperature": 1.2, "min_p": 0.002, "repeat_penalty": 1.05}
 
 
 def write_windows(config: QuantizeConfig, source: Source, encoder: Encoder) -> Windows:
@@ -33,7 +36,7 @@ def write_windows(config: QuantizeConfig, source: Source, encoder: Encoder) -> W
         progress("Writing text", len(numbers) * encoder.n_tokens, "tokens") as advance,
     ):
         writer = _TextWriter(llm, encoder, kinds, config.seed, advance)
-        return np.array(asyncio.run(writer.windows(numbers)), np.int32)
+        return np.array(asyncio.run(writer.windows(numbers)), np.int32).reshape(len(numbers), -1)
 
 
 def _encode_seed_texts(encoder: Encoder, rng: random.Random) -> list[list[list[int]]]:
@@ -53,7 +56,8 @@ def _encode_seed_texts(encoder: Encoder, rng: random.Random) -> list[list[list[i
             say_once(f"the calibration text will hold no chats. {error}")
     for kind in (prose, code, foreign, chats):
         rng.shuffle(kind)
-    kinds = [prose[::3], chats[::2], code, foreign, prose[1::3], chats[1::2], prose[2::3]]
+    kinds = [prose[::3], code[::2], chats[::2], foreign]
+    kinds += [prose[1::3], code[1::2], chats[1::2], prose[2::3]]
     return [kind for kind in kinds if kind]
 
 
@@ -64,42 +68,49 @@ class _TextWriter:
         self._llm, self._encoder, self._kinds = llm, encoder, kinds
         self._seed, self._advance = seed, advance
 
-    async def windows(self, numbers: list[int]) -> list[list[int]]:
-        window_bytes = self._llm.loaded.settings.costs.kv_bytes * self._encoder.n_tokens
-        places = asyncio.Semaphore(max(1, _CACHE_BYTES // window_bytes))
+    async def windows(self, numbers: list[int]) -> list[int]:
+        """Their tokens, end to end."""
+        piece_bytes = self._llm.loaded.settings.costs.kv_bytes * self._encoder.n_tokens // _PIECES
+        places = asyncio.Semaphore(max(1, _CACHE_BYTES // max(1, piece_bytes)))
 
         async def in_turn(number: int) -> list[int]:
             async with places:
-                return await self._window(number)
+                return await self._piece(number)
 
-        return await asyncio.gather(*map(in_turn, numbers))
+        pieces = (in_turn(_PIECES * number + i) for number in numbers for i in range(_PIECES))
+        return [token for piece in await asyncio.gather(*pieces) for token in piece]
 
-    async def _window(self, number: int) -> list[int]:
+    async def _piece(self, number: int) -> list[int]:
         """Passages of one kind, until it is full."""
         rng = random.Random(f"{self._seed} {number}")
         turn, kind = divmod(number, len(self._kinds))
         choices, encoder = self._kinds[kind], self._encoder
+        place = number % _PIECES
+        n_tokens = len(range(place, encoder.n_tokens, _PIECES))
         tokens: list[int] = []
-        seed_text, joint = choices[turn % len(choices)], encoder.start
-        while len(tokens) < encoder.n_tokens:
-            self._extend(tokens, joint + seed_text)
-            if len(tokens) < encoder.n_tokens:
-                await self._continue(tokens, encoder.start + seed_text, rng.getrandbits(64))
-            seed_text, joint = rng.choice(choices), encoder.separator
+        seed_text = choices[turn % len(choices)]
+        while len(tokens) < n_tokens:
+            joint = encoder.separator if tokens or place else encoder.start
+            self._extend(tokens, joint + seed_text, n_tokens)
+            if len(tokens) < n_tokens:
+                prompt = encoder.start + seed_text
+                await self._continue(tokens, n_tokens, prompt, rng.getrandbits(64))
+            seed_text = rng.choice(choices)
         return tokens
 
-    async def _continue(self, tokens: list[int], prompt: list[int], seed: int) -> None:
-        n_left = self._encoder.n_tokens - len(tokens)
+    async def _continue(
+        self, tokens: list[int], n_tokens: int, prompt: list[int], seed: int
+    ) -> None:
         seen = set()
-        options = _SAMPLING | {"max_tokens": n_left, "seed": seed}
+        options = _SAMPLING | {"max_tokens": n_tokens - len(tokens), "seed": seed}
         async with self._llm.astream(prompt, **options) as pieces:
             async for piece in pieces:
-                self._extend(tokens, [piece.token])
+                self._extend(tokens, [piece.token], n_tokens)
                 if (tail := tuple(tokens[-_LOOP_TOKENS:])) in seen:
                     break
                 seen.add(tail)
 
-    def _extend(self, tokens: list[int], more: list[int]) -> None:
-        more = more[: self._encoder.n_tokens - len(tokens)]
+    def _extend(self, tokens: list[int], more: list[int], n_tokens: int) -> None:
+        more = more[: n_tokens - len(tokens)]
         tokens += more
         self._advance(len(more))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ from nybble.quantize.methods.statistics import damped_diagonal, floored, second_
 # A revision lowers the loss by about 3%. Its time for a weight grows with the matrix's width.
 _WIDEST_REVISED = 4096
 _SOLVED_COLUMNS = 256  # in a piece of work
+# Some of what a refit learns is true of the calibration text alone.
+_REFIT_SHARE = 0.75
 
 
 class FloatSite(NamedTuple):
@@ -45,7 +48,7 @@ class Refitting(Solver):
         self._hessian, n_tokens = second_moments(replace(site, weights=self._weights), executor)
         self._diagonal = damped_diagonal(self._hessian, n_tokens)
         self._factor: Factor | None = None
-        self._correction: Floats | None = None
+        self._correction: Callable[[Floats], Floats] | None = None
 
     def solve(self, matrix: Matrix) -> Coded:
         order, revision = order_by_block(self._hessian.diagonal(), matrix.grid), None
@@ -66,15 +69,17 @@ class Refitting(Solver):
 
         if site.residual is None and sum(each.shape[0] for each in site.tensors) >= n_in:
             if self._correction is None:  # One square serves all the site's matrices.
-                drift = self._times_inputs(input_drift, n_in)
+                drift = self._gradient(input_drift, n_in)
                 solved = self._executor.results(
                     lambda some: factor.solve(drift[:, some]).T, n_in, _SOLVED_COLUMNS
                 )
-                self._correction = np.concatenate(list(solved))
+                square = np.concatenate(list(solved)).T
+                self._correction = multiplier(
+                    square.shape, square.__getitem__, RUN_TOKENS, self._executor
+                )
             correction = self._correction
-            return lambda rows: (w := matrix.rows(rows)) + w @ correction
-        tensor = next(each for each in site.tensors if each.shape[0] == matrix.n_out)
-        multiply = multiplier(tensor, matrix.rows, RUN_TOKENS, self._executor)
+            return lambda rows: (w := matrix.rows(rows)) + correction(w)
+        multiply = multiplier((matrix.n_out, n_in), matrix.rows, RUN_TOKENS, self._executor)
 
         def output_drift(tokens: slice) -> Floats:
             drift = multiply(input_drift(tokens))
@@ -82,13 +87,15 @@ class Refitting(Solver):
                 drift += ideal.site.residual[tokens] - site.residual[tokens]
             return drift
 
-        gradient = self._times_inputs(output_drift, matrix.n_out)
+        gradient = self._gradient(output_drift, matrix.n_out)
         return lambda rows: matrix.rows(rows) + factor.solve(gradient[:, rows]).T
 
-    def _times_inputs(self, other: Rows, width: int) -> Floats:
+    def _gradient(self, other: Rows, width: int) -> Floats:
         inputs = self._site.inputs
         shape = inputs.shape[1], width
-        return sum_products(inputs.__getitem__, other, self._weights, shape, self._executor)
+        total = sum_products(inputs.__getitem__, other, self._weights, shape, self._executor)
+        total *= _REFIT_SHARE
+        return total
 
 
 def _token_weights(site: Site) -> Floats:

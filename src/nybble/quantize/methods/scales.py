@@ -19,7 +19,7 @@ _STRENGTHS = ((0, 0), (0.25, 0.7), (0.4, 0.7), (0.55, 1), (0.7, 1), (0.85, 1), (
 _WIDEST = 32  # the most that a scale may differ from 1, which keeps norms well within float16
 _SAMPLE_ROWS, _SAMPLE_TOKENS = 512, 1024
 # Feedback cancels most of a loud channel's error, so it needs less help than AWQ gives it.
-_FEEDBACK_STRENGTH = 0.4
+_FEEDBACK_STRENGTH = 0.25
 
 
 def balance(channels: Channels, inputs: Floats, executor: ParallelExecutor) -> Change:

@@ -10,7 +10,7 @@ from nybble.quantize.calibrating.products import sum_products
 from nybble.quantize.grids.kinds import Floats
 
 _LEAST_DAMPING = 0.003  # keeps the factor sound in float32
-_MEDIAN_DAMPING = 0.25
+_MEDIAN_DAMPING = 0.5
 _PRIOR_TOKENS = 32
 
 
