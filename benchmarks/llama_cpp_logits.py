@@ -4,6 +4,7 @@
 
 The folder holds a shared build's libllama. Without a MODEL, a tiny model of each family is written
 as floats and as Q8_0, which takes the test environment. A MODEL is a GGUF file, compared as it is.
+An embedder's vector for one text stands in for the logits.
 Each figure is the median over positions of the logits' RMS difference over their deviation.
 llama.cpp rounds the activations of quantized matrices, so the limit beside it grows by twice what
 such rounding does in nybble. The exit status is 1 if any figure is above its limit.
@@ -27,6 +28,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 # The prompt is read in one step and the rest token by token, past every tiny model's window.
 TOKENS = np.random.default_rng(0).integers(0, 256, 72).tolist()
 N_PROMPT = 40
+TEXT = "the cat sat on a mat, and who is the dog? what is a passage: 42."
 # Both engines keep KV in 16 bits, and llama.cpp looks GELU up in a table of them.
 FLOAT_LIMIT = 0.002
 
@@ -37,7 +39,7 @@ class Opaque(ctypes.Structure):
     _fields_ = (("words", ctypes.c_uint64 * 128),)
 
 
-def llama_cpp_logits(build: Path, model: Path) -> NDArray[np.float32]:
+def run_llama_cpp(build: Path, model: Path, is_embedder: bool) -> NDArray[np.float32]:
     library = ctypes.CDLL(str(next(build.glob("*llama.[sd][oyl]*"))))
 
     def call(name: str, result: type | None, *arguments: object) -> object:
@@ -61,21 +63,33 @@ def llama_cpp_logits(build: Path, model: Path) -> NDArray[np.float32]:
         raise ValueError("llama.cpp cannot load it")
     context = call("init_from_model", pointer, loaded, call("context_default_params", Opaque))
     call("set_n_threads", None, context, 1, 1)
-    n_vocab = call("vocab_n_tokens", ctypes.c_int, call("model_get_vocab", pointer, loaded))
-    rows = []
-    for step in (TOKENS[:N_PROMPT], *([token] for token in TOKENS[N_PROMPT:])):
-        tokens = (ctypes.c_int32 * len(step))(*step)
-        if call("decode", ctypes.c_int, context, call("batch_get_one", Opaque, tokens, len(step))):
+    vocabulary, floats = call("model_get_vocab", pointer, loaded), ctypes.POINTER(ctypes.c_float)
+
+    def step(tokens: list[int]) -> None:
+        array = (ctypes.c_int32 * len(tokens))(*tokens)
+        if call("decode", ctypes.c_int, context, call("batch_get_one", Opaque, array, len(array))):
             raise ValueError("llama.cpp cannot run it")
-        row = call("get_logits_ith", ctypes.POINTER(ctypes.c_float), context, -1)
-        rows.append(np.ctypeslib.as_array(row, (n_vocab,)).copy())
-    return np.stack(rows)
+
+    if is_embedder:
+        call("set_embeddings", None, context, True)
+        text, room = TEXT.encode(), (ctypes.c_int32 * 512)()
+        step(room[: call("tokenize", ctypes.c_int, vocabulary, text, len(text), room, 512, True, True)])
+        width = call("model_n_embd_out", ctypes.c_int, loaded)
+        vector = np.array(call("get_embeddings_seq", floats, context, 0)[:width], np.float32)
+        return vector[None] / np.linalg.norm(vector)
+    rows, n_vocab = [], call("vocab_n_tokens", ctypes.c_int, vocabulary)
+    for tokens in (TOKENS[:N_PROMPT], *([token] for token in TOKENS[N_PROMPT:])):
+        step(tokens)
+        rows.append(call("get_logits_ith", floats, context, -1)[:n_vocab])
+    return np.array(rows, np.float32)
 
 
-def our_logits(model: Path, activations: str) -> NDArray[np.float32]:
+def run_nybble(model: Path, activations: str) -> NDArray[np.float32]:
     from nybble import LLM
 
     with LLM(model, quant="none", activations=activations, context=len(TOKENS), threads=1) as llm:
+        if llm.loaded.pooler:
+            return llm.embed([TEXT], normalize=True)
         return llm.logits(TOKENS)[N_PROMPT - 1 :]
 
 
@@ -84,16 +98,16 @@ def distance(logits: NDArray[np.float32], exact: NDArray[np.float32]) -> float:
 
 
 def check(build: Path, name: str, model: Path) -> bool:
+    exact = run_nybble(model, "float")
     # llama.cpp ends its process when it meets what it cannot run.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         try:
-            theirs = process.submit(llama_cpp_logits, build, model).result()
+            theirs = process.submit(run_llama_cpp, build, model, len(exact) == 1).result()
         except (ValueError, BrokenExecutor) as error:
             print(f"{name:36}{error}")
             return False
-    exact = our_logits(model, "float")
     found = distance(theirs, exact)
-    limit = FLOAT_LIMIT + 2 * distance(our_logits(model, "int8"), exact)
+    limit = FLOAT_LIMIT + 2 * distance(run_nybble(model, "int8"), exact)
     print(f"{name:36}{found:.4f} {'<' if found < limit else 'is above'} {limit:.4f}", flush=True)
     return found < limit
 
@@ -103,6 +117,7 @@ def tiny_files(only: str, root: Path) -> Iterator[tuple[str, Path]]:
     from support.mtp import FAMILIES
 
     makers = written.EARLIER | written.RECENT | {f"{n} mtp": written.with_mtp(n) for n in FAMILIES}
+    makers |= {name: make for name, make in written.POOLED.items() if "embedder" in name}
     for name in filter(re.compile(only).search, makers):
         makers[name](folder := root / name / "model")
         yield f"{name}, floats", written.write_floats(folder, root / "floats.gguf")

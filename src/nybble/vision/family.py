@@ -49,7 +49,8 @@ class Colours:
         return values
 
     def mmproj_keys(self) -> dict[str, Any]:
-        return {"image_mean": np.float32(self.mean), "image_std": np.float32(self.deviation)}
+        mean, deviation = np.array([self.mean, self.deviation], np.float32)
+        return {"image_mean": mean, "image_std": deviation}
 
 
 def read_colours(processor: Fields, *, is_normalized: bool = True) -> Colours:

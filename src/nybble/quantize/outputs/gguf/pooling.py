@@ -11,7 +11,7 @@ from nybble.checkpoints.tensor import from_floats
 from nybble.models.pooling.pooler import Dense, LayerNorm, Pooler
 from nybble.models.pooling.reading import GGUF_MODES, GGUF_RANK
 
-_MODE_NUMBERS = {(mode,): number for number, mode in GGUF_MODES.items()}
+_MODE_NUMBERS: dict[tuple[str, ...], int] = {(mode,): number for number, mode in GGUF_MODES.items()}
 # The layers that may follow the pooling, in the architectures for which llama.cpp has any.
 _STEMS = {
     ("reranking", "bert"): ("cls", "cls.output"),

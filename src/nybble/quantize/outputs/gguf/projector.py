@@ -13,7 +13,7 @@ from nybble.checkpoints import Checkpoint, Tensor
 from nybble.checkpoints.vision import projectors_beside
 from nybble.errors import NybbleError, UnsupportedError
 from nybble.loading import read_tokenizer
-from nybble.models.operations import Gate, Linear
+from nybble.models.operations import Gate
 from nybble.quantize.outputs.gguf import container
 from nybble.quantize.outputs.gguf.container import Entry
 from nybble.quantize.outputs.gguf.provenance import licence_keys
@@ -102,11 +102,10 @@ def _convert(family: ImageFamily, licence: dict[str, str]) -> Checkpoint:
 def _traits(family: ImageFamily) -> dict[str, object]:
     """What a folder can set otherwise than the readers of an mmproj file assume."""
     tower = family.build_tower()
-    operations = tower.plan.operations
-    parts = (each for op in operations if isinstance(op, Linear) for each in op.projections)
-    gates = (op for op in operations if isinstance(op, Gate))
+    plain = [each.activation for op in tower.plan.linears for each in op.projections]
+    gates = [op.activation for op in tower.plan.operations if isinstance(op, Gate)]
     return {
-        "activation for images": [each.activation for each in (*parts, *gates)],
+        "activation for images": (plain, gates),
         "RoPE for images": [each.tobytes() for each in tower.positions(2, 2).values()],
         "filter for scaling images": family.resample,
         "way of splitting images": family.lay_out((1500, 1000), 1024),
