@@ -73,7 +73,11 @@ def run_llama_cpp(build: Path, model: Path, is_embedder: bool) -> NDArray[np.flo
     if is_embedder:
         call("set_embeddings", None, context, True)
         text, room = TEXT.encode(), (ctypes.c_int32 * 512)()
-        step(room[: call("tokenize", ctypes.c_int, vocabulary, text, len(text), room, 512, True, True)])
+        step(
+            room[
+                : call("tokenize", ctypes.c_int, vocabulary, text, len(text), room, 512, True, True)
+            ]
+        )
         width = call("model_n_embd_out", ctypes.c_int, loaded)
         vector = np.array(call("get_embeddings_seq", floats, context, 0)[:width], np.float32)
         return vector[None] / np.linalg.norm(vector)

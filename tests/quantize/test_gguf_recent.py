@@ -87,6 +87,15 @@ def test_the_whole_job_keeps_the_logits_and_leaves_small_tensors_as_floats(
             assert tensor.tensor_type.name == "Q8_0", key
 
 
+def test_a_table_is_rounded_a_shard_at_a_time(folder_of, tmp_path, monkeypatch):
+    whole = write_floats(folder_of("gemma4 e"), tmp_path / "whole.gguf")
+    monkeypatch.setattr("nybble.quantize.source._SHARD_WEIGHTS", 144 * 100)
+    shapes = [each.shape for each in plan_gguf(whole)[0].plan.tables_on_disk]
+    assert shapes == [(100, 144), (100, 144), (60, 144)]
+    cut = write_floats(folder_of("gemma4 e"), tmp_path / "cut.gguf")
+    assert cut.read_bytes() == whole.read_bytes()
+
+
 @pytest.mark.parametrize("family", WITH_MTP)
 def test_qwen_and_glm_with_their_mtp_layer_are_laid_out_as_by_the_converter(family, tmp_path):
     converted = with_mtp(family)(tmp_path / "model")

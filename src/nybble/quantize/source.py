@@ -17,7 +17,7 @@ from nybble.models import build_plan, describe
 from nybble.models import operations as ops
 from nybble.models.blocks.normalization import Normalization
 from nybble.models.mtp import build_mtp_plan
-from nybble.models.operations import Buffer, Operation, Vector
+from nybble.models.operations import Operation, Vector
 from nybble.models.plan import Plan, live_buffers
 from nybble.models.spec import Spec
 from nybble.quantize.expert_scales import apply_expert_scales
@@ -33,7 +33,9 @@ _KNOWN_OPERATIONS = (
     ops.Experts,
     ops.SelectOutputRows,
 )
-_FIX = "Quantize it as it loads instead, for example with --quant int4."
+_SUBJECT = "In AWQ and GPTQ folders, the quantizer"
+_FIX = "Write GGUF instead, or quantize it as it loads, for example with --quant int4."
+_SHARD_WEIGHTS = 1 << 27
 
 
 class Part(NamedTuple):
@@ -77,21 +79,16 @@ class Source:
         starts = (0, *self.plan.layer_starts, len(self.plan.operations))
         return self.plan.operations[starts[layer + 1] : starts[layer + 2]]
 
-    @property
-    def stream(self) -> Buffer:
-        """The one buffer that each layer takes from the layer before."""
-        (stream,) = live_buffers(self.operations(0))
-        return stream
-
 
 def read_source(checkpoint: Checkpoint) -> Source:
-    """Reads no matrix. Raises UnsupportedError for a model that the quantizer cannot follow."""
+    """Reads no matrix. Raises what `describe` and `build_plan` do."""
     spec = describe(checkpoint)
     scaled = apply_expert_scales(spec, checkpoint)
     plan = build_plan(spec, scaled)  # This checks the tensors before any is reordered.
     tiled, reordered = tile_value_heads(spec, scaled)
     if tiled is not spec:
         plan = build_plan(tiled, reordered)
+    plan = replace(plan, operations=tuple(map(_with_short_shards, plan.operations)))
     source = Source(checkpoint, spec, plan, {}, {}, _mtp_operations(spec, scaled, plan))
     seen: set[int] = set()
     _add(source, None, "", [*source.operations(-1), *source.operations(spec.n_layers)], seen)
@@ -99,6 +96,19 @@ def read_source(checkpoint: Checkpoint) -> Source:
         _add(source, layer, "", source.operations(layer), seen)
     _add(source, None, "mtp_", source.mtp, seen)
     return source
+
+
+def _with_short_shards(operation: Operation) -> Operation:
+    """A part is rounded whole, and a table may be larger than memory."""
+    if not isinstance(operation, ops.EmbedNgrams | ops.EmbedStored):
+        return operation
+    step = max(1, _SHARD_WEIGHTS // operation.table[0].shape[1])
+    shards = (
+        whole.rows(start, min(start + step, whole.shape[0]))
+        for whole in operation.table
+        for start in range(0, whole.shape[0], step)
+    )
+    return replace(operation, table=tuple(shards))
 
 
 def _mtp_operations(spec: Spec, checkpoint: Checkpoint, model: Plan) -> tuple[Operation, ...]:
@@ -139,17 +149,6 @@ def _numbered_weights(operation: Operation) -> Iterator[tuple[str, Tensor | Vect
         yield weight.role, weight.values, index if is_list else weight.expert
 
 
-def check_known(operation: Operation) -> None:
-    if not isinstance(operation, _KNOWN_OPERATIONS) or operation.rare_trait():
-        raise refusal(operation)
-    if isinstance(operation, ops.Experts) and (operation.shared or not operation.accumulate):
-        raise _lacks("shared experts" if operation.shared else "experts before a further step")
-
-
-def refusal(operation: Operation) -> UnsupportedError:
-    return operation.unsupported_by("The quantizer", _FIX)
-
-
 def stem_of(spec: Spec, part: Part) -> str:
     """The name under which `spec` reads a part, without ".weight" or ".bias"."""
     role = part.role.partition(".")[0]
@@ -172,7 +171,10 @@ def check_plain(source: Source) -> None:
     if source.spec.pooler:
         raise UnsupportedError(f"A model for {source.spec.purpose} can be written only as GGUF.")
     for operation in source.plan.operations:
-        check_known(operation)
+        if not isinstance(operation, _KNOWN_OPERATIONS) or operation.rare_trait():
+            raise operation.unsupported_by(_SUBJECT, _FIX)
+        if isinstance(operation, ops.Experts) and (operation.shared or not operation.accumulate):
+            raise _lacks("shared experts" if operation.shared else "experts before a further step")
     for index in range(source.spec.n_layers):
         operations = source.operations(index)
         parts = (source.part_of(each) for op in operations for each in op.matrices())
@@ -181,9 +183,9 @@ def check_plain(source: Source) -> None:
         written = {slot for operation in operations for slot in operation.slots_written()}
         if not all(written.issuperset(operation.slots_read()) for operation in operations):
             raise _lacks("layers that share keys and values")
-        if len(inputs := live_buffers(operations)) != 1 or inputs != {source.stream}:
+        if len(live_buffers(operations)) != 1:
             raise _lacks("layers that pass on more than one residual stream")
 
 
 def _lacks(what: str) -> UnsupportedError:
-    return UnsupportedError(f"The quantizer does not support this model's {what}. {_FIX}")
+    return UnsupportedError(f"{_SUBJECT} does not support this model's {what}. {_FIX}")
