@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import random
+from typing import Any
 
 import numpy as np
 
@@ -20,9 +21,11 @@ _CACHE_BYTES = 2_000_000_000  # The windows in progress share this much KV cache
 # Many short passages cover more subjects than a few long ones, and more of them run at once.
 _PIECES = 2  # of a window, each of which is written by itself
 _LOOP_TOKENS = 24  # A passage ends where this many tokens come a second time.
+# Held-out text stays close to the model's own distribution, whatever its generation config prefers.
+_SAMPLING = {**NEUTRAL_OPTIONS, "min_p": 0.01, "repeat_penalty": 1.05}
 # People's text surprises a model more than its own does. Text that is sampled a little hot has
 # a third more different tokens, and calibrates better even for ordinary prose and code.
-_SAMPLING = {**NEUTRAL_OPTIONS, "temperature": 1.2, "min_p": 0.002, "repeat_penalty": 1.05}
+_HOT_SAMPLING = _SAMPLING | {"temperature": 1.2, "min_p": 0.002}
 
 
 def write_windows(config: QuantizeConfig, source: Source, encoder: Encoder) -> Windows:
@@ -87,6 +90,7 @@ class _TextWriter:
         choices, encoder = self._kinds[kind], self._encoder
         place = number % _PIECES
         n_tokens = len(range(place, encoder.n_tokens, _PIECES))
+        sampling = _SAMPLING if number < _PIECES * N_HELD_OUT else _HOT_SAMPLING
         tokens: list[int] = []
         seed_text = choices[turn % len(choices)]
         while len(tokens) < n_tokens:
@@ -94,16 +98,19 @@ class _TextWriter:
             self._extend(tokens, joint + seed_text, n_tokens)
             if len(tokens) < n_tokens:
                 prompt = encoder.start + seed_text
-                await self._continue(tokens, n_tokens, prompt, rng.getrandbits(64))
+                await self._continue(
+                    tokens, n_tokens, prompt, sampling | {"seed": rng.getrandbits(64)}
+                )
             seed_text = rng.choice(choices)
         return tokens
 
     async def _continue(
-        self, tokens: list[int], n_tokens: int, prompt: list[int], seed: int
+        self, tokens: list[int], n_tokens: int, prompt: list[int], sampling: dict[str, Any]
     ) -> None:
         seen = set()
-        options = _SAMPLING | {"max_tokens": n_tokens - len(tokens), "seed": seed}
-        async with self._llm.astream(prompt, **options) as pieces:
+        async with self._llm.astream(
+            prompt, **sampling | {"max_tokens": n_tokens - len(tokens)}
+        ) as pieces:
             async for piece in pieces:
                 self._extend(tokens, [piece.token], n_tokens)
                 if (tail := tuple(tokens[-_LOOP_TOKENS:])) in seen:
