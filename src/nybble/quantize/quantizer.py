@@ -126,7 +126,8 @@ class Quantizer:
         lock = Lock()
 
         def quantize(site: Site) -> dict[Tensor, Rows]:
-            solver, decoded = None, {}
+            solver = None
+            decoded: dict[Tensor, Rows] = {}
             for tensor in filter(own.__contains__, site.tensors):
                 change = layer.inputs.get(tensor)
                 ideal = FloatSite(ideals[tensor], change) if tensor in ideals else None

@@ -35,7 +35,8 @@ class Packed(NamedTuple):
 
 def pack(tensor: Tensor, rows: Rows, executor: ParallelExecutor, *, int8: bool) -> Packed:
     """`rows` gives the weights, which have the tensor's shape."""
-    storage = Storage(_core.Layout.FLAT8 if int8 else _core.Layout.F32, *tensor.shape)
+    n_out, n_in = tensor.shape
+    storage = Storage(_core.Layout.FLAT8 if int8 else _core.Layout.F32, n_out, n_in)
     memory = _core.allocate(storage.n_bytes)
     matrix = _core.Matrix(*storage.shape, memory)
 
@@ -46,7 +47,7 @@ def pack(tensor: Tensor, rows: Rows, executor: ParallelExecutor, *, int8: bool) 
                 f"Tensor {tensor.name!r} holds a weight above 65504. Download the model again."
             )
 
-    executor.run(fill, storage.n_out, piece_rows(storage.n_in))
+    executor.run(fill, n_out, piece_rows(n_in))
     return Packed(matrix, memory)
 
 

@@ -86,8 +86,9 @@ class _TextWriter:
     async def _piece(self, number: int) -> list[int]:
         """Passages of one kind, until it is full."""
         rng = random.Random(f"{self._seed} {number}")
-        turn, kind = divmod(number, len(self._kinds))
-        choices, encoder = self._kinds[kind], self._encoder
+        turn = number // len(self._kinds)
+        # Each turn starts one kind later, so that every kind also opens windows.
+        choices, encoder = self._kinds[(number + turn) % len(self._kinds)], self._encoder
         place = number % _PIECES
         n_tokens = len(range(place, encoder.n_tokens, _PIECES))
         sampling = _SAMPLING if number < _PIECES * N_HELD_OUT else _HOT_SAMPLING

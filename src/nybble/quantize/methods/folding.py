@@ -15,6 +15,7 @@ import numpy as np
 
 from nybble.checkpoints import Tensor
 from nybble.models import operations as ops
+from nybble.models.operations.base import Operand
 from nybble.quantize.calibrating.forward import read_floats
 from nybble.quantize.calibrating.lowering import Stage
 from nybble.quantize.grids.kinds import Floats
@@ -147,11 +148,11 @@ def _follow(
         owners, can_scale, can_reorder = owners % len(producer.weight), True, False
     else:
         can_scale, can_reorder = _is_linear(producer), producer.factors is None
-    changed: dict[ops.Operand, Permutation] = {producer.out: owners}
+    changed: dict[Operand, Permutation] = {producer.out: owners}
     consumers: list[Tensor] = []
-    seen: set[ops.Operand] = set()
+    seen: set[Operand] = set()
     for op in later:
-        passed: dict[ops.Operand, Permutation] | None = {}
+        passed: dict[Operand, Permutation] | None = {}
         if read := [each for each in op.reads() if each in changed]:
             if isinstance(op, ops.Linear) and read == [op.source]:
                 consumers += op.matrices()
@@ -176,8 +177,8 @@ def _is_linear(projection: ops.Projection) -> bool:
 
 
 def _pass_through(
-    op: ops.Operation, read: list[ops.Operand], owners: Permutation
-) -> dict[ops.Operand, Permutation] | None:
+    op: ops.Operation, read: list[Operand], owners: Permutation
+) -> dict[Operand, Permutation] | None:
     """Where scaled channels end up, or None if the operation is not linear in each of them."""
     match op:
         case ops.Scale(accumulate=False) if op.out.width == op.source.width:

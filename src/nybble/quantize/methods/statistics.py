@@ -38,7 +38,8 @@ def damped_diagonal(hessian: Floats, n_tokens: float) -> Floats:
     own_share = _LEAST_DAMPING + len(hessian) / max(n_tokens, 1)
     doubt = _PRIOR_TOKENS / (_PRIOR_TOKENS + n_tokens)  # A few tokens say little even of sizes.
     expected = (1 - doubt) * energies + doubt * float(energies.mean())
-    return energies + own_share * expected + _MEDIAN_DAMPING * float(np.median(energies))
+    damping = own_share * expected + _MEDIAN_DAMPING * float(np.median(energies))
+    return np.asarray(energies + damping, np.float32)
 
 
 def floored(energies: Floats) -> Floats:
