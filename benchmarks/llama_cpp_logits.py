@@ -108,11 +108,11 @@ def check(build: Path, name: str, model: Path) -> bool:
         try:
             theirs = process.submit(run_llama_cpp, build, model, len(exact) == 1).result()
         except (ValueError, BrokenExecutor) as error:
-            print(f"{name:36}{error}")
+            print(f"{name:35} {error}")
             return False
     found = distance(theirs, exact)
     limit = FLOAT_LIMIT + 2 * distance(run_nybble(model, "int8"), exact)
-    print(f"{name:36}{found:.4f} {'<' if found < limit else 'is above'} {limit:.4f}", flush=True)
+    print(f"{name:35} {found:.4f} {'<' if found < limit else 'is above'} {limit:.4f}", flush=True)
     return found < limit
 
 
