@@ -128,8 +128,8 @@ def test_what_gguf_cannot_express_is_refused_by_name(tmp_path, config, trait):
 
 
 def test_an_unknown_quant_is_refused(tmp_path):
-    with pytest.raises(OptionError, match=r"Q4_K_M.*not 'Q2_K'"):
-        plan_gguf(tiny_llama(tmp_path), "Q2_K")
+    with pytest.raises(OptionError, match=r"Q4_K_M.*not 'IQ1_S'"):
+        plan_gguf(tiny_llama(tmp_path), "IQ1_S")
 
 
 def typed_keys(path):
