@@ -165,8 +165,11 @@ def plot(points, title, path):
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     for axes, kind in zip(figure.subplots(1, 2, sharey=True), TEXTS, strict=True):
         for maker, by_quant in points.items():
-            line = sorted((each["bytes"] / 1e6, each[kind][0]) for each in by_quant.values())
-            axes.plot(*zip(*line, strict=True), "o-", label=LABELS[maker])
+            dots = sorted((each["bytes"] / 1e6, each[kind][0]) for each in by_quant.values())
+            (drawn,) = axes.plot(*zip(*dots, strict=True), "o", label=LABELS[maker])
+            # The line leaves out a file that a smaller one beats.
+            best = [dot for n, dot in enumerate(dots) if all(kl > dot[1] for _, kl in dots[:n])]
+            axes.plot(*zip(*best, strict=True), color=drawn.get_color())
         for quant, each in points["wiki"].items():
             place = each["bytes"] / 1e6, each[kind][0]
             axes.annotate(quant, place, (4, 4), textcoords="offset points", fontsize=8)
@@ -174,7 +177,7 @@ def plot(points, title, path):
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_minor_locator(NullLocator())
         axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
-        axes.margins(0.1)
+        axes.margins(0.15, 0.1)
         axes.grid(alpha=0.3)
     figure.axes[0].set_ylabel("KL from the float model (lower is better)")
     figure.axes[1].legend(fontsize=8)
