@@ -172,6 +172,16 @@ def test_work_of_format_1_finishes_with_the_same_bytes(job, interrupt, output, n
     assert not file.parent.exists()
 
 
+def test_work_of_format_2_resumes(job, interrupt, output, notices):
+    interrupt()
+    file = WorkFolder(output).path / "terms.json"
+    terms = json.loads(file.read_text()) | {"format": 2}
+    del terms["--size"]
+    file.write_text(json.dumps(terms))
+    job()
+    assert "nybble: resuming, with 2 of 4 stages done." in notices()
+
+
 def test_work_of_a_newer_format_is_refused_and_kept(job, output):
     folder = WorkFolder(output).path
     folder.mkdir()

@@ -22,7 +22,11 @@ from nybble.quantize.source import Source
 
 FORMATS = ("awq", "gptq", "gguf")
 _BITS = {f"int{bits}": bits for bits in GptqOutput.bit_widths}
-_QUANTS = {"gguf": QUANTS, "gptq": _BITS, "awq": [f"int{bits}" for bits in AwqOutput.bit_widths]}
+_QUANTS = {
+    "gguf": [*QUANTS],
+    "gptq": [*_BITS],
+    "awq": [f"int{bits}" for bits in AwqOutput.bit_widths],
+}
 _DEFAULT_WINDOWS = 32
 _MAX_WINDOWS = 4096
 _STATED_TYPE = re.compile(

@@ -84,9 +84,10 @@ class _Pass:
 
     def run(self) -> Losses:
         stages = list(split_branches(lower(self._source)))
-        probed = self._probed_branches(stages)
+        sizes = list(map(self._n_weights, stages))
+        probed = _probed_branches(stages, sizes)
         buffers: Buffers = {}
-        with progress("Measuring", len(stages), "branches") as advance:
+        with progress("Measuring", sum(sizes), "weights") as advance:
             for number, stage in enumerate(stages):
                 branch = Branch(stage, self._kinds.__contains__, self._executor)
                 before, buffers = buffers, branch.observe(self._windows, buffers)
@@ -94,18 +95,12 @@ class _Pass:
                 for lookup in branch.lookups:
                     self._probe_table(branch, lookup, self._first(before))
                 self._measure(branch, number, before, buffers, is_probed=number in probed)
-                advance(1)
+                advance(sizes[number])
         return self._finish(buffers)
 
-    def _probed_branches(self, stages: list[Stage]) -> set[int]:
-        """A branch that starts a new buffer, such as shared keys, is not typical of its depth."""
-        rounded = [
-            number
-            for number, stage in enumerate(stages)
-            if any(each in self._kinds for op in stage.operations for each in op.matrices())
-        ]
-        usual = [n for n in rounded if n and stages[n].carried <= stages[n - 1].carried] or rounded
-        return {usual[round(depth * (len(usual) - 1))] for depth in _DEPTHS if usual}
+    def _n_weights(self, stage: Stage) -> int:
+        matrices = (each for op in stage.operations for each in op.matrices())
+        return sum(each.n_weights for each in matrices if each in self._kinds)
 
     def _advance_probes(self, branch: Branch) -> None:
         names = list(self._probes)
@@ -199,6 +194,13 @@ class _Pass:
 
     def _first(self, buffers: Buffers) -> Buffers:
         return {buffer: rows[: self._probed.size] for buffer, rows in buffers.items()}
+
+
+def _probed_branches(stages: Sequence[Stage], n_weights: Sequence[int]) -> set[int]:
+    """A branch that starts a new buffer, such as shared keys, is not typical of its depth."""
+    rounded = np.flatnonzero(n_weights).tolist()
+    usual = [n for n in rounded if n and stages[n].carried <= stages[n - 1].carried] or rounded
+    return {usual[round(depth * (len(usual) - 1))] for depth in _DEPTHS if usual}
 
 
 def _typical(of_windows: NDArray[np.float64]) -> float:

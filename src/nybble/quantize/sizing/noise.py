@@ -35,7 +35,7 @@ class Errors(NamedTuple):
 def column_powers(inputs: Floats) -> Floats:
     """Calibration spares the inputs that are louder than most, and so does the noise."""
     energies = floored(np.einsum("ij,ij->j", inputs, inputs))
-    return np.minimum(1, np.median(energies) / energies)
+    return np.asarray(np.minimum(1, np.median(energies) / energies))
 
 
 def with_noise(rows: Floats, powers: Floats | float, seed: list[int]) -> Floats:
