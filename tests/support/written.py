@@ -9,7 +9,7 @@ from nybble.quantize.job.config import read_config
 from support import inkling, qwen3_5, qwen4
 from support.encoders import FAMILIES, save_embedder, save_transformer
 from support.families import CONFIGS, build_reference, save
-from support.gguf_writing import plan_gguf
+from support.gguf_writing import copy_on_the_grid, plan_gguf
 from support.hybrids import save_hybrid
 from support.mtp import MtpModel
 from support.relatives import FULL, RELATIVES, SLIDING
@@ -44,6 +44,7 @@ EARLIER = {
     "llama": _like(LLAMA, attention_bias=True, mlp_bias=True),
     "phi3": _like(CONFIGS["phi3"], sliding_window=None),
     "gpt2": _like(GPT2),
+    **{name: partial(copy_on_the_grid, name) for name in ("chatglm3", "qwen1")},
 }
 RECENT = {
     "qwen3_5": partial(qwen3_5.tiny_qwen3_5, **SQUARE_HEADS),
