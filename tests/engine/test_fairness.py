@@ -113,8 +113,11 @@ def test_after_a_stop_for_a_newcomer_steps_grow_back_in_two_stages(folder, monke
     assert backend.steps == [[(0, 16)], [(16, 256)], [(272, 2048)]]
 
 
-def test_a_prompt_that_waits_for_the_disk_keeps_long_steps_and_takes_turns(folder, monkeypatch):
-    backend, now = FakeBackend(max_step_tokens=1024), [0.0]
+@pytest.mark.parametrize("length", [256, 1024])  # A tight budget leaves steps at their shortest.
+def test_a_prompt_that_waits_for_the_disk_keeps_long_steps_and_takes_turns(
+    folder, monkeypatch, length
+):
+    backend, now = FakeBackend(max_step_tokens=length), [0.0]
     for module in batching, step:
         monkeypatch.setattr(module, "perf_counter", lambda: now[0])
     callers = Callers(fake_llm(folder, backend))
@@ -122,14 +125,14 @@ def test_a_prompt_that_waits_for_the_disk_keeps_long_steps_and_takes_turns(folde
     batcher.keeps_long_steps = True
     callers.submit([[2]], max_tokens=6)
     callers.run(1)
-    callers.submit([[1] * 3000], max_tokens=1)
+    callers.submit([[1] * (3 * length - 72)], max_tokens=1)
     for _ in range(7):
         callers.run(1)
         if (n_tokens := sum(n for _, n in backend.steps[-1])) > 1:
             batcher.record(n_tokens, 2.5)
         now[0] += 1
     sizes = [[n for _, n in chunks] for chunks in backend.steps[1:]]
-    assert sizes == [[1, 1023], [1], [1], [1, 1023], [1], [954]]
+    assert sizes == [[1, length - 1], [1], [1], [1, length - 1], [1], [length - 70]]
 
 
 def test_the_rate_of_a_long_step_can_only_shorten_shared_steps():

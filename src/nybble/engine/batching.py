@@ -42,6 +42,7 @@ class Batcher:
         self._tokens_per_second = 0.0
         self._stopped_at = -inf
         self._long_prompts_wait_until = -inf
+        self._has_long_prompt = False  # in the last batch
 
     def cut(self, running: Running) -> list[Scheduled]:
         """Single tokens come first, and prompts share the room that is left."""
@@ -71,12 +72,13 @@ class Batcher:
             served = {item.group for item in batch} | {group for _, group in short}
             if any(group not in served for _, group in prompts) and served:
                 prompts = short
+        self._has_long_prompt = any(_n_left(each[0]) > _SHORT_PROMPT_TOKENS for each in prompts)
         if prompts:
             self._add_prompts(prompts, batch, is_restoring)
         return batch
 
     def record(self, n_tokens: int, seconds: float) -> None:
-        if n_tokens > USUAL_STEP_TOKENS:
+        if self._has_long_prompt:
             self._long_prompts_wait_until = perf_counter() + seconds
         if n_tokens >= MIN_SHARED_TOKENS:
             rate = self._tokens_per_second = n_tokens / max(seconds, 1e-9)
