@@ -141,6 +141,16 @@ def test_timings_count_the_hits_and_the_bytes(model, budget):
     assert n_bytes == totals.n_read_bytes
 
 
+def test_a_server_sets_aside_the_index_of_a_large_vocabulary(tmp_path):
+    path = tiny_llama(tmp_path, vocab_size=100_000)
+    budget = least_budget(path) + 80_000_000  # The libraries take 40 MB, and the index 46.
+    with (
+        pytest.raises(ResourceError, match="at least"),
+        open_directory([str(path)], (), check_options(), budget, None),
+    ):
+        pytest.fail("The index was not counted.")
+
+
 def test_a_server_streams_within_its_budget_and_reports_the_reads(model, budget):
     options = check_options(threads=2)
     with (
@@ -149,7 +159,7 @@ def test_a_server_streams_within_its_budget_and_reports_the_reads(model, budget)
     ):
         pytest.fail("The server's own memory was not counted.")
     with (
-        open_directory([str(model)], (), options, budget + 60_000_000, None) as directory,
+        open_directory([str(model)], (), options, budget + 46_000_000, None) as directory,
         live_server(directory) as url,
     ):
         timings = ask(url, TEXT, {"prompt": "Hello", "max_tokens": 8}).json["timings"]

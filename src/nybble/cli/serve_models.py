@@ -16,7 +16,8 @@ from nybble.loading.registry import RegistryEntry
 from nybble.protocol import ApiError
 from nybble.protocol.directory import Directory
 
-_SERVER_BYTES = 60_000_000  # for its libraries, and the vocabulary's index for grammars
+_LIBRARY_BYTES = 45_000_000
+_INDEX_BYTES_PER_TOKEN = 500  # Each model's vocabulary is indexed for grammars.
 _FOUND_KEEP_ALIVE_S = 300.0  # as in Ollama
 
 
@@ -37,7 +38,8 @@ def open_directory(
     infos = {model: describe_named(model, options) for model in models}
     is_shared = len(infos) != 1
     if not is_shared:
-        options = replace(options, memory_budget=budget_bytes, host_bytes=_SERVER_BYTES)
+        own_bytes = _LIBRARY_BYTES + _INDEX_BYTES_PER_TOKEN * infos[models[0]].n_vocab
+        options = replace(options, memory_budget=budget_bytes, host_bytes=own_bytes)
     with closing(Registry(options, budget_bytes, keep_alive_s, is_shared=is_shared)) as registry:
         directory = Directory(registry, searches_stores=not models)
         named = {model: directory.add(info) for model, info in infos.items()}
