@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import signal
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -89,6 +90,7 @@ def report(arguments: argparse.Namespace, folder: Path) -> Iterator[str]:
 def main() -> None:
     """Each line is written when it is known, so that a machine that hangs leaves the others."""
     arguments = parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # This too must delete the models.
     try:
         with (
             tempfile.TemporaryDirectory(prefix="nybble-", dir=arguments.scratch) as folder,

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Event
 from time import monotonic
 
 from benchmarks.hardware.accuracy import Agreement, compare
@@ -17,7 +18,7 @@ from nybble.measure.bench.results import Speed
 
 _BUDGETS = 2, 4, 8  # in GB
 _THREADS = 1, 2, 4, 8
-_CASE_SECONDS = 60
+_LEAST_CASE_SECONDS, _CASE_SHARE_OF_TIME = 60, 0.3  # A case that hangs may take the longer.
 _MOST_PROCESSES = 6
 
 
@@ -36,9 +37,13 @@ def _rate(speed: Speed) -> str:
 
 
 def accuracy(cases: Sequence[str], folder: Path, n_cores: int, deadline: float) -> Iterator[str]:
+    seconds = max(_LEAST_CASE_SECONDS, _CASE_SHARE_OF_TIME * (deadline - monotonic()))
+    stop = Event()
+
     def run(case: str) -> Agreement | str:
         with tempfile.TemporaryDirectory(dir=folder) as own:
-            return isolated(min(deadline, monotonic() + _CASE_SECONDS), compare, case, Path(own))
+            end = min(deadline, monotonic() + seconds)
+            return isolated(end, compare, case, Path(own), stop=stop)
 
     yield from ["", "## The GPU's logits against the CPU's", ""]
     yield "With float activations, the error is the largest difference over its limit, so up to 1 "
@@ -57,6 +62,7 @@ def accuracy(cases: Sequence[str], folder: Path, n_cores: int, deadline: float) 
             verdict = "right" if result.is_right else "**WRONG**"
             yield _row(case, verdict, f"{result.error:.3f}", rounding)
     finally:
+        stop.set()
         pool.shutdown(cancel_futures=True)
     n_failed = len(cases) - n_right - n_late
     yield from ["", f"{n_right} are right, {n_failed} failed, and {n_late} ran out of time."]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -59,3 +60,22 @@ def test_it_writes_one_report_and_leaves_nothing_else(adapter, tmp_path):
     again = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert "exists" in again.stderr
     assert output.read_text(encoding="utf-8") == report
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="signals a process group")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_it_quietly_and_leaves_only_the_report(adapter, tmp_path, number):
+    command = [sys.executable, "-m", "benchmarks.hardware", "-o", tmp_path / "report.md"]
+    command += ["--scratch", tmp_path, "--minutes", "60"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell has its background jobs ignore Ctrl-C, which the child would inherit.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with subprocess.Popen(command, cwd=ROOT, start_new_session=True, **pipes) as process:
+        signal.signal(signal.SIGINT, before)
+        next(line for line in process.stdout if line.startswith("|---"))
+        time.sleep(0.3)
+        os.killpg(process.pid, number)
+        errors = process.communicate(timeout=120)[1]
+    assert "Stopped." in errors
+    assert "Traceback" not in errors
+    assert os.listdir(tmp_path) == ["report.md"]
