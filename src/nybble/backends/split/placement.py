@@ -77,7 +77,7 @@ class Placement:
         n_hot = sum(each.n_on_gpu for each in self.experts)
         first = self.n_layers - self.gpu_layers
         if any(each.n_on_gpu < each.n_experts for each in self.experts if each.layer >= first):
-            parts[0] += " without their routed experts" * (n_hot == 0)
+            parts[0] += " (without their routed experts)" * (n_hot == 0)
             n_experts = sum(each.n_experts for each in self.experts)
             parts += [f"{n_hot:,} of {n_experts:,} routed experts"] * (n_hot > 0)
         if self.head_on_gpu:
