@@ -19,6 +19,8 @@ def step_tokens(plan: Plan, is_streaming: bool = False) -> int:
 
     Streamed experts are read again in every step, so their steps are as long as can be.
     """
+    if plan.is_encoder and plan.max_rows:
+        return plan.max_rows
     if is_streaming:
         return _core.MAX_STEP_TOKENS
     n_wanted = max(
