@@ -174,7 +174,7 @@ def test_logits_share_steps_with_a_stream(folder):
 
 def test_a_prompt_that_can_never_fit_the_budget_is_refused(folder, backend, notices):
     llm = fake_llm(folder, backend, pages=5)
-    with pytest.raises(ContextOverflowError, match=r"21 tokens.*cache_budget.* 20"):
+    with pytest.raises(ContextOverflowError, match=r"21 tokens.* 20.*cache_budget.*memory_budget"):
         llm.generate([1] * 21)
     completion = llm.generate([1] * 15)
     assert (completion.tokens, completion.finish_reason) == (expected_reply([1] * 15, 5), "length")

@@ -269,8 +269,8 @@ class Model:
             # The margin leaves room for a reply, and covers format_bytes rounding down.
             needed = ceil(self.engine.bytes_for(n_tokens + 192) * 1.01)
             raise ContextOverflowError(
-                f"{_TOO_LONG}. It has {n_tokens} tokens, but cache_budget has room for "
-                f"{self.engine.capacity}{reply}, so it {_OVERFLOW}. Shorten it, or load the model "
-                f"with a cache_budget of {format_bytes(needed)} or more, and room for that in any "
-                "memory_budget."
+                f"{_TOO_LONG}. It has {n_tokens} tokens, but the KV cache has room for "
+                f"{self.engine.capacity}{reply}, so it {_OVERFLOW}. Shorten it, or give the cache "
+                f"{format_bytes(needed)} or more: raise whichever of cache_budget and "
+                "memory_budget limits it."
             )
