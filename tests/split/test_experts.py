@@ -11,6 +11,7 @@ from support.plans import MIXED, RESIDUAL, WIDTH, attention, plan_of, random_mat
 from support.recent import save_recent
 from support.reference import FLOAT_TOLERANCE, INT8_TOLERANCE, relative_error
 from support.splits import TOKENS, never, on_cpu, placed, step
+from support.tiny import tiny_llama
 
 from nybble import LLM
 from nybble.backends.base import Chunk
@@ -181,6 +182,19 @@ def test_no_other_choice_of_how_many_to_send_is_faster():
 @pytest.fixture(scope="module")
 def gguf(tmp_path_factory):
     return write_gguf_mixture(tmp_path_factory.mktemp("mixture") / "m.gguf")
+
+
+@pytest.mark.usefixtures("adapter")
+def test_the_default_pool_grows_only_within_a_memory_budget(tmp_path):
+    path = str(tiny_llama(tmp_path, max_position_embeddings=1 << 18))
+
+    def context(**options):
+        return gather_facts(path, "none", vram_budget="1 layers", **options)["gpu"]["context"]
+
+    with pytest.raises(ResourceError) as refusal:
+        context(context=8192, memory_budget="1MB")
+    least = re.search(r"least ([\d.]+ \w+)", str(refusal.value))[1]
+    assert context(memory_budget=least) == 8192 < context()
 
 
 @pytest.mark.usefixtures("adapter")

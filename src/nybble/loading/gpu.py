@@ -144,10 +144,20 @@ class GpuPlanner:
         n_layers = self._share.n_layers or ALL_LAYERS
         while fit.context < trained:
             longer = self._place(min(2 * fit.context, trained), None, n_layers)
-            if longer.placement.footprint.total > room:
+            if longer.placement.footprint.total > room or self._crowds_ram(longer, fit):
                 break
             fit = replace(longer, budget=fit.budget)
         return fit
+
+    def _crowds_ram(self, longer: Fit, fit: Fit) -> bool:
+        """Whether the longer context takes RAM that the CPU's weights need."""
+        if sum(self._in_ram(longer.placement)[1:]) <= sum(self._in_ram(fit.placement)[1:]):
+            return False
+        try:
+            allotment = self.allot(longer, available_memory())
+        except ResourceError:
+            return True
+        return allotment is not None and allotment.is_streaming
 
     def _place(self, context: int, room: int | None, n_layers: int | None = None) -> Fit:
         config, options, wishes = self._config, self._options, self._wishes
@@ -262,7 +272,7 @@ class GpuPlanner:
         if fit.context < self._config.context:
             say_once(
                 f"the context is {fit.context:,} tokens, not {self._config.context:,}, to leave "
-                "the GPU's memory to the weights. Set context for more."
+                "the memory to the weights. Set context for more."
             )
 
 
