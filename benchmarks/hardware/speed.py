@@ -28,7 +28,8 @@ _MODELS = {
 }
 # Qwen4's table of n-grams stays on the disk, and its size does not change the speed.
 _SHORT_TABLE = {"ngram_vocab_size_base": 10_000}
-_SMALL = {"n_layers": 4, "width": 256, "ffn_width": 256, "n_heads": 8, "n_vocab": 2048}
+_SMALL = {"n_layers": 4, "ffn_width": 256, "n_heads": 8, "n_vocab": 2048}
+_SMALL_WIDTHS = {"dense": 256, "mixture": 512}  # Each of 16 heads of n-grams needs a block of 32.
 
 
 class Model(NamedTuple):
@@ -48,7 +49,7 @@ class Measurement(NamedTuple):
 def write_model(kind: str, folder: Path, is_small: bool) -> Model:
     """Layers are left out until the model fits this machine."""
     name, type_name, file_of = _MODELS[kind]
-    shape = replace(SHAPES[name], **_SMALL) if is_small else SHAPES[name]
+    shape = replace(SHAPES[name], width=_SMALL_WIDTHS[kind], **_SMALL) if is_small else SHAPES[name]
     shape = replace(shape, settings={**shape.settings, **_SHORT_TABLE})
     room = _SHARE_OF_FREE * min(available_memory(), shutil.disk_usage(folder).free)
     for n_layers in range(shape.n_layers, 0, -4):

@@ -37,6 +37,15 @@ def test_it_makes_a_model_of_every_family(tmp_path):
             assert build_plan(describe(checkpoint), checkpoint).operations
 
 
+def test_the_shrunk_mixture_opens(tmp_path):
+    from benchmarks.hardware.speed import write_model
+
+    path = write_model("mixture", tmp_path, is_small=True).path
+    with open_checkpoint(path) as checkpoint:
+        assert build_plan(describe(checkpoint), checkpoint).operations
+    path.unlink()
+
+
 def test_a_crash_and_a_hang_cost_only_their_own_rows():
     from benchmarks.hardware.isolation import isolated
 
