@@ -18,8 +18,8 @@ from nybble.errors import NybbleError
 from nybble.machine import default_threads, describe, format_bytes
 from nybble.measure.bench.case import Workload
 
-# Each part must end by this share of the time, and leaves the next what it has not used.
-_ENDS = {"accuracy": 0.3, "dense": 0.65, "mixture": 1.0}
+# The parts divide the time evenly, and each leaves the next what it has not used.
+_PARTS = ["accuracy", "dense", "mixture"]
 _GPU_SHARE_OF_PART = 0.55
 _GPU_WORK, _CPU_WORK, _SMALL_WORK = Workload(512, 64), Workload(256, 16), Workload(16, 3)
 
@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("-o", "--output", type=Path, default="nybble-report.md", help="default: %(default)s")
     add("--minutes", type=float, default=9, help="the most to take; default: %(default)s")
-    add("--parts", nargs="+", choices=_ENDS, default=list(_ENDS), help="default: all")
+    add("--parts", nargs="+", choices=_PARTS, default=_PARTS, help="default: all")
     add("--cases", nargs="+", choices=CASES, default=CASES, metavar="CASE", help="for accuracy")
     add("--scratch", type=Path, default=".", help="a folder for up to 20 GB; default: this one")
     add("--small", action="store_true", help="shrink the models, to try the report out")
@@ -45,9 +45,9 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def report(arguments: argparse.Namespace, folder: Path) -> Iterator[str]:
-    started, parts = monotonic(), [part for part in _ENDS if part in arguments.parts]
-    shares = {**_ENDS, parts[-1]: 1}
-    ends = {part: started + 60 * arguments.minutes * shares[part] for part in parts}
+    started, parts = monotonic(), [part for part in _PARTS if part in arguments.parts]
+    seconds = 60 * arguments.minutes / len(parts)
+    ends = {part: started + n * seconds for n, part in enumerate(parts, 1)}
     n_cores = default_threads().count
     yield from ["# nybble's hardware report", ""]
     yield from (f"- {key.replace('_', ' ')}: {value}" for key, value in describe().items())

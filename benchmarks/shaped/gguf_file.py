@@ -60,7 +60,7 @@ class GgufFile:
         n_blocks = prod(sizes) // n_weights
         return Entry(f"{stem}.weight", type_name, sizes, n_blocks * n_bytes, tile)
 
-    def _embedding(self) -> Entry:
+    def _token_embedding(self) -> Entry:
         """A mixture's tokens outweigh what its layers add, so that they choose experts evenly."""
         shape = self._shape
         deviation = 200 if shape.n_experts else 1
@@ -69,7 +69,7 @@ class GgufFile:
     def _list_entries(self) -> Iterator[Entry]:
         shape, width = self._shape, self._shape.width
         suffix, stack = ("_exps", [shape.n_experts]) if shape.n_experts else ("", [])
-        yield self._embedding()
+        yield self._token_embedding()
         for layer in range(shape.n_layers):
             at = f"blk.{layer}"
             yield ones(f"{at}.attn_norm.weight", width, "<f4")

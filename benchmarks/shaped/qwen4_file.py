@@ -72,7 +72,7 @@ class Qwen4File(GgufFile):
 
     def _list_entries(self) -> Iterator[Entry]:
         shape, width = self._shape, self._shape.width
-        yield self._embedding()
+        yield self._token_embedding()
         for layer in range(shape.n_layers):
             at = f"blk.{layer}"
             if layer == _NGRAM_LAYER:

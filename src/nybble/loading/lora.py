@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from nybble.backends.cpu.cache import attends_in_integers
 from nybble.backends.cpu.lora import PackedUpdate, pack_lora
-from nybble.backends.gpu.lora import attach_updates
 from nybble.checkpoints import Checkpoint
 from nybble.checkpoints.lora import read_lora
 from nybble.errors import UnsupportedError
@@ -63,6 +62,8 @@ def with_lora(
         fitted = fit_lora(lora, checkpoint, config.spec, config.plan)
         adapters.append(LoraConfig(source, pack_lora(fitted, as_halves=as_halves)))
     if options.gpu:
+        from nybble.backends.gpu.lora import attach_updates
+
         config = replace(config, plan=attach_updates(config.plan, [a.updates for a in adapters]))
     n_bytes = sum(each.n_bytes for each in adapters)
     return replace(config, adapters=tuple(adapters), weight_bytes=config.weight_bytes + n_bytes)
