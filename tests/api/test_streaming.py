@@ -141,14 +141,10 @@ def test_timings_count_the_hits_and_the_bytes(model, budget):
     assert n_bytes == totals.n_read_bytes
 
 
-def test_a_server_sets_aside_the_index_of_a_large_vocabulary(tmp_path):
-    path = tiny_llama(tmp_path, vocab_size=100_000)
-    budget = least_budget(path) + 80_000_000  # The libraries take 40 MB, and the index 46.
-    with (
-        pytest.raises(ResourceError, match="at least"),
-        open_directory([str(path)], (), check_options(), budget, None),
-    ):
-        pytest.fail("The index was not counted.")
+def test_the_budget_sets_aside_a_large_vocabulary_with_its_index_for_grammars(tmp_path):
+    small, large = (tiny_llama(tmp_path / str(n), vocab_size=n) for n in (1_000, 101_000))
+    # A token takes these bytes in the tokenizer, in the index, and in 64 rows of logits.
+    assert least_budget(large) - least_budget(small) >= 100_000 * (600 + 460 + 4 * 64)
 
 
 def test_a_server_streams_within_its_budget_and_reports_the_reads(model, budget):

@@ -16,8 +16,7 @@ from nybble.loading.registry import RegistryEntry
 from nybble.protocol import ApiError
 from nybble.protocol.directory import Directory
 
-_LIBRARY_BYTES = 45_000_000
-_INDEX_BYTES_PER_TOKEN = 500  # Each model's vocabulary is indexed for grammars.
+_SERVER_BYTES = 45_000_000  # for its libraries
 _FOUND_KEEP_ALIVE_S = 300.0  # as in Ollama
 
 
@@ -38,8 +37,7 @@ def open_directory(
     infos = {model: describe_named(model, options) for model in models}
     is_shared = len(infos) != 1
     if not is_shared:
-        own_bytes = _LIBRARY_BYTES + _INDEX_BYTES_PER_TOKEN * infos[models[0]].n_vocab
-        options = replace(options, memory_budget=budget_bytes, host_bytes=own_bytes)
+        options = replace(options, memory_budget=budget_bytes, host_bytes=_SERVER_BYTES)
     with closing(Registry(options, budget_bytes, keep_alive_s, is_shared=is_shared)) as registry:
         directory = Directory(registry, searches_stores=not models)
         named = {model: directory.add(info) for model, info in infos.items()}

@@ -24,7 +24,7 @@ from nybble.models.operations import Experts
 # What the process holds besides the model's arrays: Python with its libraries, the tokenizer, and
 # the descriptions of the matrices.
 _PROCESS_BYTES = 80_000_000
-_BYTES_PER_VOCABULARY_TOKEN = 600
+_BYTES_PER_VOCABULARY_TOKEN = 1_100  # Nearly half is the index that the first grammar builds.
 _BYTES_PER_MATRIX = 2_000
 _LEAST_CONTEXT = 1024  # The smallest budget holds this many tokens.
 LEAST_LAZY_BYTES = 256_000_000  # A smaller model is packed in a moment, and then needs no file.

@@ -41,7 +41,6 @@ class ModelInfo:
     n_parameters: int = 0
     n_layers: int = 0
     width: int = 0
-    n_vocab: int = 0
     purpose: Purpose = "generation"
     adapters: tuple[str, ...] = ()  # the names of its LoRA adapters
     applies_adapter: bool = False  # A request that names none gets one, and not the base model.
@@ -103,7 +102,6 @@ def _describe(source: str | Path, options: LoadOptions, name: str | None) -> Mod
             n_parameters=count_parameters(config.plan),
             n_layers=config.spec.n_layers,
             width=config.spec.width,
-            n_vocab=config.spec.n_vocab,
             purpose=config.spec.purpose,
             adapters=tuple(source.name for source in options.lora),
             applies_adapter=any(source.is_default for source in options.lora),
