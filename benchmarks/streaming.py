@@ -11,7 +11,6 @@ so choose the same experts. Linux only.
 
 import argparse
 import json
-import mmap
 import multiprocessing
 import os
 import random
@@ -31,6 +30,8 @@ def drop_from_cache(path):
 
 def disk_rate(path, seconds=0.5):
     """Bytes a second, from direct reads at random places by several threads."""
+    from nybble import _core
+
     file = os.open(path, os.O_RDONLY | os.O_DIRECT)
     starts = range(0, os.path.getsize(path) - _READ_BYTES, _READ_BYTES)
     hole, places = -1, []
@@ -38,12 +39,10 @@ def disk_rate(path, seconds=0.5):
         hole = hole if hole > start else os.lseek(file, start, os.SEEK_HOLE)
         places += [start] * (hole >= start + _READ_BYTES)
 
-    def read(seed):
-        buffer, choose, n_bytes = (
-            mmap.mmap(-1, _READ_BYTES, mmap.MAP_PRIVATE),
-            random.Random(seed).choice,
-            0,
-        )
+    def read(_):
+        # A read into small pages is cut into many requests, and the disk would seem slower.
+        buffer, choose, n_bytes = _core.allocate(4 * _READ_BYTES), random.Random().choice, 0
+        buffer = buffer[:_READ_BYTES]
         while perf_counter() < started + seconds:
             n_bytes += os.preadv(file, [buffer], choose(places))
         return n_bytes

@@ -27,9 +27,9 @@ def find_benchmarks(monkeypatch):
 def test_it_makes_a_model_of_every_family(tmp_path):
     from benchmarks.hardware.families import CONFIGS, write_family
 
-    # These only wrap another family's text model.
-    wrappers = {FROM_CONFIG["idefics3"], FROM_CONFIG["mistral3"]}
-    covered = {FROM_CONFIG[name.split()[0]] for name in CONFIGS} | wrappers
+    # These only read another family's settings in another way.
+    aliases = ["idefics3", "mistral3", "qwen4_exp", "RefinedWeb"]
+    covered = {FROM_CONFIG[name.split()[0]] for name in [*CONFIGS, *aliases]}
     assert [name for name in FROM_CONFIG if FROM_CONFIG[name] not in covered] == []
     for name in CONFIGS:
         write_family(name, tmp_path / name)
