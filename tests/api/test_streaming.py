@@ -18,6 +18,7 @@ from support.quantized_cases import AWQ, GPTQ
 from support.tiny import edit_json, tiny_llama
 
 from nybble import LLM, _core
+from nybble.backends.cpu import weights
 from nybble.cli.facts import gather_facts
 from nybble.cli.serve_models import open_directory
 from nybble.errors import CheckpointError, OptionError, ResourceError
@@ -312,3 +313,9 @@ def test_the_process_stays_within_its_budget(python, model, budget):
         print(peak_memory())
     """
     assert int(python(script, model, budget)) <= budget
+
+
+def test_pages_that_are_fetched_for_the_weights_still_count_as_free():
+    assert weights.bytes_fetched_ahead() == 0
+    with weights.allocating_ahead(3_000_000, 1_000_000):
+        assert weights.bytes_fetched_ahead() == 1_000_000

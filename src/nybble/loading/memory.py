@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from math import inf
 
 from nybble.backends.cpu import CpuBackend
 from nybble.backends.cpu.experts import routed_experts
-from nybble.backends.cpu.weights import allocating_ahead
+from nybble.backends.cpu.weights import allocating_ahead, bytes_fetched_ahead
 from nybble.engine.cache import Account, CacheLimits, Footprint, MemoryBudget
 from nybble.engine.cache.budget import WEIGHTS
 from nybble.errors import OptionError, ResourceError
@@ -20,15 +21,20 @@ from nybble.reporting import say_once
 _PREFIX_SHARE_OF_MEMORY = 0.25
 # Even a virtual machine supplies this much in the time that a token adds to building a tokenizer.
 _TOUCHED_BYTES_PER_TOKEN = 3500
+_MEASURING_BYTES = 1 << 30
 
 
 def prepare_memory(config: ResolvedConfig, options: LoadOptions) -> AbstractContextManager[None]:
     """Let an idle core fetch the weights' memory while the tokenizer is built, if that is safe."""
-    is_plain = not (options.gpu or options.memory_budget is not None or config.threads.cpus)
-    if not is_plain or config.threads.count == 1 or config.fixed_bytes > available_memory():
+    if options.gpu or config.threads.cpus or config.threads.count == 1:
         return nullcontext()
     later = {t for expert in routed_experts(config.plan.operations) for t in expert.matrices}
     n_bytes = sum(each.n_bytes for tensor, each in config.storages.items() if tensor not in later)
+    # A model that may stream must leave room for measuring the memory and the disk meanwhile.
+    fits_whole = options.memory_budget is None and config.fixed_bytes <= available_memory()
+    room = min(available_memory(), options.memory_budget or inf)
+    if not fits_whole and 2 * n_bytes + _MEASURING_BYTES > room:
+        return nullcontext()
     return allocating_ahead(n_bytes, config.spec.n_vocab * _TOUCHED_BYTES_PER_TOKEN)
 
 
@@ -42,9 +48,8 @@ def fit_into_memory(
 ) -> Allotment | None:
     """Find a model its memory, alone or in a shared budget. None if it gets no budget."""
     if account is None:
-        allotment = allot_memory(
-            name, configs, options.memory_budget, available_memory(), least_step
-        )
+        free_bytes = bytes_fetched_ahead() + available_memory()
+        allotment = allot_memory(name, configs, options.memory_budget, free_bytes, least_step)
         if allotment is None:
             warn_if_too_large(name, configs, options.cache_budget)
         return allotment

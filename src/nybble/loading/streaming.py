@@ -22,6 +22,8 @@ _SAMPLED_EXPERTS, _LEAST_FETCHES = 512, 8
 _BANDWIDTH_SECONDS, _BANDWIDTH_BYTES = 0.03, 256 << 20
 _SHARE_OF_BANDWIDTH = 0.8  # that decoding reaches
 _GUESSED_SHARE = 0.6  # of the misses, which the layer before has guessed
+# A missed byte crosses the memory bus from the disk, to the core, and from and to its slot.
+_PACKING_PASSES = 4
 _NOTICE_SECONDS = 0.15
 MEASURING_SECONDS = 0.4
 
@@ -64,8 +66,11 @@ def forecast_streaming(
     head = sum(config.storages[t].n_bytes for t in config.plan.operations[-1].matrices())
     between = token_seconds * (1 - head / config.costs.weight_bytes) - multiplying
     # Present experts run during the reads, and guessed ones are read between two layers' experts.
-    hidden = min(reading, hit_rate * multiplying + min(between, _GUESSED_SHARE * reading))
-    total = token_seconds + reading - hidden
+    guessed = min(between, _GUESSED_SHARE * reading)
+    hidden = min(reading, hit_rate * multiplying + guessed)
+    # An expert that has arrived early must still be packed, by the threads that multiply.
+    packing = _PACKING_PASSES * token_seconds * read_bytes / config.costs.weight_bytes
+    total = token_seconds + reading - hidden + packing * hidden / reading
     slope = min(1.0, (multiplying + reading) / total)  # A step of several tokens guesses nothing.
     return StreamingForecast(allotment.budget, hit_rate, read_bytes, disk_rate, 1 / total, slope)
 

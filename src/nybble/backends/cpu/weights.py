@@ -32,7 +32,9 @@ _SLICE_BYTES = 32 << 20
 shares_pool: ContextVar[bool] = ContextVar("nybble_shares_pool", default=False)
 _SHORT_SLICE_BYTES_PER_THREAD = 1 << 19
 _PAGE_BYTES = 4096
-_allocated_ahead: ContextVar[list[tuple[NDArray[np.uint8], Thread]]] = ContextVar("nybble_ahead")
+_allocated_ahead: ContextVar[list[tuple[NDArray[np.uint8], Thread, int]]] = ContextVar(
+    "nybble_ahead"
+)
 
 
 @dataclass(frozen=True)
@@ -210,7 +212,7 @@ def allocating_ahead(n_bytes: int, n_touched: int) -> Iterator[None]:
         memory = _core.allocate(n_bytes)
         thread = Thread(target=memory[:n_touched:_PAGE_BYTES].fill, args=[0], daemon=True)
         thread.start()
-        waiting.append((memory, thread))
+        waiting.append((memory, thread, min(n_bytes, n_touched)))
     token = _allocated_ahead.set(waiting)
     try:
         yield
@@ -218,9 +220,17 @@ def allocating_ahead(n_bytes: int, n_touched: int) -> Iterator[None]:
         _allocated_ahead.reset(token)
 
 
+def bytes_fetched_ahead() -> int:
+    """What `allocating_ahead` has taken of the free memory, on the weights' behalf."""
+    waiting = _allocated_ahead.get(None) or []
+    for _, thread, _ in waiting:
+        thread.join()
+    return sum(n_touched for _, _, n_touched in waiting)
+
+
 def _allocate(n_bytes: int) -> NDArray[np.uint8]:
     if (waiting := _allocated_ahead.get(None)) and len(waiting[0][0]) == n_bytes:
-        memory, thread = waiting.pop()
+        memory, thread, _ = waiting.pop()
         thread.join()
         return memory
     free = available_memory()
