@@ -30,9 +30,9 @@ def prepare_memory(config: ResolvedConfig, options: LoadOptions) -> AbstractCont
         return nullcontext()
     later = {t for expert in routed_experts(config.plan.operations) for t in expert.matrices}
     n_bytes = sum(each.n_bytes for tensor, each in config.storages.items() if tensor not in later)
-    # A model that may stream must leave room for measuring the memory and the disk meanwhile.
-    fits_whole = options.memory_budget is None and config.fixed_bytes <= available_memory()
     room = min(available_memory(), options.memory_budget or inf)
+    fits_whole = options.memory_budget is None and config.fixed_bytes <= room
+    # A model that may stream must leave room for measuring the memory and the disk meanwhile.
     if not fits_whole and 2 * n_bytes + _MEASURING_BYTES > room:
         return nullcontext()
     return allocating_ahead(n_bytes, config.spec.n_vocab * _TOUCHED_BYTES_PER_TOKEN)
