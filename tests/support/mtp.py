@@ -1,8 +1,8 @@
 """Tiny models with an MTP layer, and that layer's arithmetic from transformers' own decoder layers.
 
 transformers has no MTP layer, so the reference joins its parts as llama.cpp's `graph_mtp` does for
-qwen35, qwen4exp and deepseek2. The files' names are those that llama.cpp's converter reads and
-writes.
+qwen35, qwen4exp and deepseek2, and as vLLM does for Nemotron. The files' names are those that
+llama.cpp's converter reads and writes.
 """
 
 import numpy as np
@@ -20,7 +20,7 @@ _WRITERS = {
     "qwen3_5_moe": (qwen3_5.tiny_qwen3_5, qwen3_5.tiny_qwen3_5_gguf, _TYPES | qwen3_5.MOE),
     "qwen4": (qwen4.tiny_qwen4, qwen4.tiny_qwen4_gguf, _TYPES),
 }
-FAMILIES = (*_WRITERS, "glm")
+FAMILIES = (*_WRITERS, "glm", "nemotron")
 _LAST = "model.layers.2."
 
 
@@ -39,6 +39,8 @@ class MtpModel:
         self.projection = draw.matrix(WIDTH, 2 * WIDTH)
         if family == "glm":
             self._write_glm()
+        elif family == "nemotron":
+            self._write_nemotron()
         else:
             *writers, config = _WRITERS[family]
             self._write_qwen(*writers, config | changes)
@@ -75,6 +77,23 @@ class MtpModel:
         tensors |= _moved(stored, "model.norm.", f"{_LAST}shared_head.norm.")
         save_file(tensors, self.folder / "model.safetensors", {"format": "pt"})
 
+    def _write_nemotron(self):
+        name, first, second = "nemotron_h experts", "mtp.layers.0.", "mtp.layers.1."
+        save_hybrid(name, self.donor, hybrid_override_pattern="*E", num_hidden_layers=2)
+        save_hybrid(name, self.folder)
+        keys = {"block_count": 5, "nextn_predict_layers": 1}
+        keys["attention.head_count_kv"] = [0, 2, 0, 0, 2]
+        keys["feed_forward_length"] = [0, 0, 0, 32, 32]
+        entries, tensors = hybrid_gguf_parts(name, self.folder, metadata=keys)
+        donor = hybrid_gguf_parts(name, self.donor)[1]
+        donor["blk.1.post_attention_norm.weight"] = donor.pop("blk.1.attn_norm.weight")
+        tensors |= _moved(donor, "blk.0.", "blk.4.") | _moved(donor, "blk.1.", "blk.4.")
+        write_gguf(self.gguf, entries, tensors | self._gguf_tensors(donor, "blk.4."))
+        stored, tensors = (load_file(at / "model.safetensors") for at in (self.donor, self.folder))
+        tensors |= _moved(stored, "backbone.layers.", "mtp.layers.") | self._own_tensors(first)
+        tensors |= _moved(stored, "backbone.norm_f.", f"{second}final_layernorm.")
+        save_file(tensors, self.folder / "model.safetensors", {"format": "pt"})
+
     def _gguf_tensors(self, donor, at):
         tensors = _moved(donor, "blk.2.", at) | self._own_tensors(f"{at}nextn.")
         tensors |= _moved(donor, "output_norm.", f"{at}nextn.shared_head_norm.")
@@ -108,12 +127,13 @@ class MtpModel:
             return rows / size * weight.reshape(-1, WIDTH)
 
         def replace_input(module, arguments):
-            embedded = norm(model.model.embed_tokens(torch.tensor(tokens)), self.embedding_norm)
+            embedded = norm(model.get_input_embeddings()(torch.tensor(tokens)), self.embedding_norm)
             halves = np.broadcast_arrays(embedded, norm(hidden, self.hidden_norm))
             joined = np.concatenate(halves, axis=-1) @ self.projection.T
             return torch.tensor(joined).float().reshape(arguments[0].shape), *arguments[1:]
 
-        donor.model.layers[-1].register_forward_pre_hook(replace_input)
+        first = donor.model.layers[0 if self.family == "nemotron" else -1]
+        first.register_forward_pre_hook(replace_input)
         with torch.no_grad():
             tokens, logits = list(reply), []
             hidden = run(model.model, prompt + reply[:-1])[1][len(prompt) - 1 :]

@@ -12,8 +12,9 @@ import numpy as np
 
 from nybble.checkpoints import Checkpoint
 from nybble.models.blocks.attention import Attention
-from nybble.models.blocks.base import Layer, StreamConnection
+from nybble.models.blocks.base import Branch, Layer, StreamConnection
 from nybble.models.blocks.hyper_connection import HyperConnection, streams
+from nybble.models.blocks.mixture import Mixture
 from nybble.models.blocks.normalization import Normalization
 from nybble.models.blocks.residual import PreNorm
 from nybble.models.builder import PlanBuilder
@@ -34,6 +35,8 @@ class _Names:
     embedding_norm: str
     hidden_norm: str
     head: tuple[str, ...]  # the last norm and, with hyper-connections, their down and up
+    # Where the model's layers have one block each, the mixture has a start and a norm of its own.
+    mixture: tuple[str, str] | None = None
 
 
 _GGUF = _Names(
@@ -68,6 +71,15 @@ _GLM = _Names(
     "model.layers.{}.hnorm",
     ("model.layers.{}.shared_head.norm",),
 )
+_NEMOTRON = _Names(
+    "mtp.layers.0.",
+    ("mtp.layers.0.eh_proj",),
+    "mtp.layers.0.enorm",
+    "mtp.layers.0.hnorm",
+    ("mtp.layers.1.final_layernorm",),
+    ("mtp.layers.1.", "norm"),
+)
+_GGUF_NEMOTRON = replace(_GGUF, mixture=("blk.{}.", "post_attention_norm"))
 # The names in a folder and in a GGUF file, by architecture.
 _NAMES = {
     "qwen3_5": (_QWEN, _GGUF),
@@ -75,6 +87,7 @@ _NAMES = {
     "qwen3_next": (_QWEN, _GGUF),
     "qwen4": (_QWEN4, _GGUF_QWEN4),
     "glm4_moe_lite": (_GLM, _GGUF),
+    "nemotron_h": (_NEMOTRON, _GGUF_NEMOTRON),
 }
 
 
@@ -98,8 +111,7 @@ def build_mtp_plan(
     names = _NAMES[spec.architecture][checkpoint.format == "gguf"]
     weights = weights or Weights(checkpoint, spec.names)
     stems = [stem.format(spec.n_layers) for stem in names.projections]
-    attending = [layer for layer in spec.layers if layer.blocks(Attention)]
-    if not attending or not weights.has(f"{stems[0]}.weight"):
+    if not weights.has(f"{stems[0]}.weight") or not (layers := _layers(spec, names)):
         return None
     builder, width = PlanBuilder(weights, spec.width, context, predictors=False), spec.width
     connection = spec.head.connection
@@ -116,8 +128,9 @@ def build_mtp_plan(
     _emit_norms(builder, connection.norm, norm_names, joined)
     _emit_projections(builder, stems, joined, stream)
     start = len(builder.operations)
-    builder.layer, builder.prefix = 0, names.layer.format(spec.n_layers)
-    Layer(attending[-1].branches[-2:]).emit(builder)  # Qwen4's n-grams are no part of it.
+    for prefix, layer in layers:
+        builder.layer, builder.prefix = 0, prefix.format(spec.n_layers)
+        layer.emit(builder)
     starts = start, len(builder.operations)
     builder.layer, builder.prefix = None, ""
     head_names = [name.format(spec.n_layers) for name in names.head]
@@ -125,6 +138,22 @@ def build_mtp_plan(
     hidden, logits = head.emit(builder, model.linears[-1].projections[0].weight)
     plan = with_row_selection(Plan(tuple(builder.operations), logits, starts, hidden))
     return MtpPlan(plan, embedded, joined, stream if has_streams else hidden)
+
+
+def _layers(spec: Spec, names: _Names) -> list[tuple[str, Layer]]:
+    """The start of each part's names, and its branches. It is empty if the model has none alike."""
+    attending, mixing = (
+        [layer for layer in spec.layers if layer.blocks(kind)] for kind in (Attention, Mixture)
+    )
+    if not attending or (names.mixture and not mixing):
+        return []
+    layers = [(names.layer, Layer(attending[-1].branches[-2:]))]  # This omits Qwen4's n-grams.
+    if names.mixture:
+        (prefix, norm_name), (branch,) = names.mixture, mixing[-1].branches
+        (norm,) = mixing[-1].norms().values()
+        connection = PreNorm(replace(norm, name=norm_name))
+        layers.append((prefix, Layer((Branch(connection, branch.block),))))
+    return layers
 
 
 def _emit_norms(

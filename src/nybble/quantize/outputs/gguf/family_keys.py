@@ -63,7 +63,8 @@ def _vocabulary(model: _Model) -> Keys:
 
 
 def _kv_heads(model: _Model) -> Keys:
-    return {_KV_HEADS: model.by_layer(Attention, lambda each: each.n_kv_heads)}
+    n_heads = model.by_layer(Attention, lambda each: each.n_kv_heads)
+    return {_KV_HEADS: model.with_mtp(n_heads, n_heads.max())}
 
 
 def _windows(model: _Model) -> Keys:
@@ -194,9 +195,9 @@ def _granite(model: _Model) -> Keys:
 
 
 def _nemotron(model: _Model) -> Keys:
-    widths = (model.by_layer(kind, lambda each: each.width) for kind in (FeedForward, Mixture))
+    dense, mixed = (model.by_layer(kind, lambda x: x.width) for kind in (FeedForward, Mixture))
     return {
-        "feed_forward_length": sum(widths),
+        "feed_forward_length": model.with_mtp(dense + mixed, mixed.max()),
         "attention.layer_norm_epsilon": model.usual["attention.layer_norm_rms_epsilon"],
         "expert_shared_count": 1 if model.spec.blocks(Mixture) else None,
     }
