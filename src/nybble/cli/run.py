@@ -152,11 +152,12 @@ def _explain_missing_template(system_prompt: str | None, converse: bool) -> None
 
 def _describe_load(llm: LLM) -> str:
     settings = llm.loaded.settings
+    quant = "" if settings.quant == "none" else f" | quant {settings.quant}"
     speculate = f" | speculate {settings.speculate}" if settings.speculate else ""
     sparsity = "" if settings.sparsity is None else f" | sparsity {settings.sparsity:g}"
     kernels = settings.gpu.adapter if settings.gpu else f"{settings.isa} kernels"
     return (
-        f"loaded in {settings.load_seconds:.2f} s | quant {settings.quant} | "
+        f"loaded in {settings.load_seconds:.2f} s{quant} | "
         f"{kernels} | threads: {settings.threads} ({settings.threads_reason}) | "
         f"context {settings.context:,}{speculate}{sparsity}"
     )
