@@ -17,6 +17,7 @@ from nybble.reporting import progress
     [
         ({}, ("best", "gguf", "Q4_K_M")),
         ({"method": "awq", "quant": "q4_0"}, ("awq", "gguf", "Q4_0")),
+        ({"quant": "q5_k"}, ("best", "gguf", "Q5_K_M")),
         ({"quant": "int4"}, ("best", "awq", "int4")),
         ({"group": 64}, ("best", "awq", "int4")),
         ({"group": 64, "method": "gptq"}, ("gptq", "gptq", "int4")),
@@ -46,6 +47,7 @@ def test_flags_imply_the_rest(flags, chosen):
         ({"format": "awq", "quant": "Q4_0"}, "does not fit the awq format"),
         ({"format": "awq", "quant": "int8"}, r"awq takes int4\.$"),
         ({"output": "x-Q4_K_S.gguf"}, "states the type Q4_K_S"),
+        ({"quant": "IQ2_S"}, "or give --size. IQ2_M is mostly of IQ2_S matrices"),
         ({"output": "x-f16.gguf"}, "states the type F16"),
         ({"size": "9GB", "quant": "Q4_0"}, "either --size or --quant"),
         ({"size": "9GB", "format": "awq"}, "only a GGUF file"),
@@ -70,12 +72,15 @@ def test_a_flag_works_or_is_refused(flags, cause):
 
 
 @pytest.mark.parametrize("flags", ["--windows 2 --seed 3", "--method rtn --format gptq -t 1"])
-def test_the_command_writes_a_model_and_prints_its_cost(tmp_path, monkeypatch, capsys, flags):
+def test_the_command_writes_a_model_and_prints_its_cost(
+    tmp_path, monkeypatch, capsys, notices, flags
+):
     model, output = tiny_llama(tmp_path / "model", max_position_embeddings=64), tmp_path / "out"
     arguments = ["nybble", "quantize", str(model), "-o", str(output), *flags.split()]
     monkeypatch.setattr(sys, "argv", arguments)
     assert dispatch() == 0
     printed = capsys.readouterr().out
+    assert not any("int8" in notice for notice in notices())
     assert re.search(r"size: [\d.]+ kB, [\d.]+ bits per weight\nmean KL .*: 0\.\d+ ± ", printed)
     with LLM(output) as llm:
         assert len(llm.generate("Hi", max_tokens=3, ignore_eos=True).tokens) == 3

@@ -122,16 +122,26 @@ def _default_quant(output: Path, format: str) -> str:
     if format != "gguf":
         return "int4"
     *_, stated = "Q4_K_M", *_STATED_TYPE.findall(output.name.upper().removesuffix(".GGUF"))
+    return _mix_named(stated, f"The name {output.name}")
+
+
+def _mix_named(stated: str, origin: str) -> str:
+    """As in llama-quantize, Q4_K is short for Q4_K_M."""
     for name in (stated, f"{stated}_M"):
         if name in QUANTS:
             return name
+    alike = (
+        f" {mix} is mostly of {kind} matrices." for mix, kind in QUANTS.items() if kind == stated
+    )
     raise OptionError(
-        f"The name {output.name} states the type {stated}, which nybble does not write. Name one "
-        f"of {', '.join(QUANTS)}, or give --size."
+        f"{origin} states the type {stated}, a mix that nybble does not write. Name one of "
+        f"{', '.join(QUANTS)}, or give --size.{next(alike, '')}"
     )
 
 
 def _choose_quant(quant: str, format: str) -> str:
+    if format == "gguf" and _STATED_TYPE.fullmatch(quant.upper()):
+        return _mix_named(quant.upper(), "--quant")
     for name in _QUANTS[format]:
         if name.lower() == quant.lower():
             return name

@@ -15,7 +15,7 @@ from nybble.quantize.job import seed_texts
 from nybble.quantize.job.config import QuantizeConfig
 from nybble.quantize.job.encoder import N_HELD_OUT, Encoder, Windows
 from nybble.quantize.source import Source
-from nybble.reporting import Advance, progress, say_once
+from nybble.reporting import Advance, progress, say_once, silence
 
 _CACHE_BYTES = 2_000_000_000  # The windows in progress share this much KV cache.
 # Many short passages cover more subjects than a few long ones, and more of them run at once.
@@ -32,12 +32,9 @@ def write_windows(config: QuantizeConfig, source: Source, encoder: Encoder) -> W
     """The held-out windows depend only on the seed, so the reports of all methods compare."""
     kinds = _encode_seed_texts(encoder, random.Random(config.seed))
     numbers = [*range(N_HELD_OUT, N_HELD_OUT + config.n_windows), *range(N_HELD_OUT)]
-    with (
-        LLM(
-            config.model, threads=config.threads, context=encoder.n_tokens, lora=config.lora
-        ) as llm,
-        progress("Writing text", len(numbers) * encoder.n_tokens, "tokens") as advance,
-    ):
+    with silence():  # A notice of quantizing on load would seem to be about the output.
+        llm = LLM(config.model, threads=config.threads, context=encoder.n_tokens, lora=config.lora)
+    with llm, progress("Writing text", len(numbers) * encoder.n_tokens, "tokens") as advance:
         writer = _TextWriter(llm, encoder, kinds, config.seed, advance)
         return np.array(asyncio.run(writer.windows(numbers)), np.int32).reshape(len(numbers), -1)
 
