@@ -1,5 +1,6 @@
 import re
 import sys
+from unittest import mock
 
 import pytest
 from support.tiny import tiny_llama
@@ -9,6 +10,7 @@ from nybble.cli import progress as display
 from nybble.cli.app import dispatch
 from nybble.errors import OptionError
 from nybble.quantize.job.config import read_config
+from nybble.quantize.job.store import Store
 from nybble.reporting import progress
 
 
@@ -52,6 +54,8 @@ def test_flags_imply_the_rest(flags, chosen):
         ({"size": "9GB", "quant": "Q4_0"}, "either --size or --quant"),
         ({"size": "9GB", "format": "awq"}, "only a GGUF file"),
         ({"size": "9GB", "group": 64}, "--group is for awq and gptq"),
+        ({"size": "9"}, "needs a unit, as in 9GB"),
+        ({"size": "8.5"}, "needs a unit, as in 8.5GB"),
         ({"size": "9,5GB"}, "--size must be"),
         ({"group": 48}, "--group must be one of 128, 64, 32"),
         ({"method": "fast"}, "--method must be"),
@@ -84,6 +88,16 @@ def test_the_command_writes_a_model_and_prints_its_cost(
     assert re.search(r"size: [\d.]+ kB, [\d.]+ bits per weight\nmean KL .*: 0\.\d+ ± ", printed)
     with LLM(output) as llm:
         assert len(llm.generate("Hi", max_tokens=3, ignore_eos=True).tokens) == 3
+
+
+def test_an_interrupted_command_says_how_to_resume(tmp_path, monkeypatch, capsys):
+    model, output = tiny_llama(tmp_path / "model", max_position_embeddings=64), tmp_path / "out"
+    arguments = ["nybble", "quantize", str(model), "-o", str(output), "--method", "rtn"]
+    monkeypatch.setattr(sys, "argv", arguments)
+    monkeypatch.setattr(Store, "finish_stage", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        dispatch()
+    assert f"{output}.partial, and the same command resumes it" in capsys.readouterr().err
 
 
 def test_a_log_gets_a_line_now_and_then_with_the_time_left(monkeypatch, capsys):

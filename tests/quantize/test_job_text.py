@@ -72,6 +72,14 @@ def test_jsonl_holds_texts_and_chats(read, name):
     assert read(lines, name).tolist() == cut(both * 10, N_TOKENS, range(6))
 
 
+def test_sharegpts_conversations_are_chats(read):
+    turns = [("system", "system", "Be brief"), ("human", "user", "Hi"), ("gpt", "assistant", "Yo")]
+    theirs = {"conversations": [{"from": speaker, "value": text} for speaker, _, text in turns]}
+    usual = {"messages": [{"role": role, "content": text} for _, role, text in turns]}
+    first, second = (read(f"{json.dumps(each)}\n" * 9).tolist() for each in (theirs, usual))
+    assert first == second
+
+
 def test_todays_date_stays_out_of_chats(read, tmp_path):
     model = tiny_llama(tmp_path / "dated", max_position_embeddings=N_TOKENS)
     template = "{{ strftime_now('%Y-%m-%d') }}" + CHATML

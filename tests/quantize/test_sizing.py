@@ -55,7 +55,8 @@ def test_the_types_are_listed_with_their_layers():
     kinds = {f"blk.{layer}.ffn_up.weight": "Q4_K" for layer in (0, 1, 10, 2, 4)}
     kinds |= {"blk.3.ffn_up.weight": "Q6_K", "token_embd.weight": "Q3_K"}
     assert describe_types(kinds) == (
-        "  ffn_up      Q4_K in 0-2,4,10; Q6_K in 3\n  token_embd  Q3_K\n"
+        "types, by layer:\n  ffn_up      Q4_K in 0-2,4,10; Q6_K in 3\n  token_embd  Q3_K\n"
+        "bits of each type: Q3_K 3.44, Q4_K 4.5, Q6_K 6.56\n"
     )
 
 

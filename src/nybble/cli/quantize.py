@@ -36,12 +36,20 @@ def quantize(model: str, output: str, **flags: Any) -> None:
     """
     from nybble.machine import format_bytes
     from nybble.quantize.job.config import read_config
+    from nybble.quantize.job.folder import WorkFolder
     from nybble.quantize.job.pooled import Drift
     from nybble.quantize.job.running import run_job
 
     config = read_config(model, output, **flags)
-    with lasting_progress():
-        report = run_job(config)
+    try:
+        with lasting_progress():
+            report = run_job(config)
+    except KeyboardInterrupt:
+        if (work := WorkFolder(config.output).path).exists():
+            terminal.note(
+                f"Stopped. The work so far is in {work}, and the same command resumes it."
+            )
+        raise
     quality = report.evaluation
     terminal.write(
         f"{config.output}: {report.description}, method {report.method}\n"

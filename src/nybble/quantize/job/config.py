@@ -107,8 +107,14 @@ def read_config(
         seed=whole_number("--seed", seed or 0, 0, 2**64 - 1),
         threads=load_options.threads.count,
         lora=lora,
-        size=None if size is None else parse_bytes(size, "--size"),
+        size=None if size is None else _read_size(size),
     )
+
+
+def _read_size(text: str) -> int:
+    if re.fullmatch(r"\d{1,4}|\d*\.\d+", number := text.strip()):  # No model is so few bytes.
+        raise OptionError(f"--size needs a unit, as in {number}GB or {number}MB.")
+    return parse_bytes(text, "--size")
 
 
 def _implied_format(method: str, quant: str | None, group: int | None) -> str:

@@ -16,6 +16,7 @@ from nybble.quantize.job.encoder import N_HELD_OUT, Encoder, Windows
 from nybble.text.files import Line, read_lines
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _WIDEST_SPACING = 16  # This count of windows bounds how much of a file is read.
 _MARK = "\ufeff"  # Files that were joined end to end keep their byte order marks.
 
@@ -68,7 +69,8 @@ def _records(lines: Iterable[Line], path: Path, encoder: Encoder) -> Iterator[in
 def _record(fields: dict[str, Any] | None, encoder: Encoder) -> Iterator[int]:
     if fields is None:
         raise InputError('It is not a JSON object. Write one on each line, like {"text": "..."}.')
-    if (messages := fields.get("messages")) is not None:
+    if (messages := fields.get("messages", fields.get("conversations"))) is not None:
+        messages = list(map(_from_sharegpt, messages)) if isinstance(messages, list) else messages
         yield from encoder.chat(messages, tools=fields.get("tools"), opens_reply=False)
         yield from encoder.start
     elif not isinstance(text := fields.get("text"), str):
@@ -76,6 +78,13 @@ def _record(fields: dict[str, Any] | None, encoder: Encoder) -> Iterator[int]:
     elif text.strip():
         yield from encoder.text([text])
         yield from encoder.separator
+
+
+def _from_sharegpt(turn: Any) -> Any:
+    match turn:
+        case {"from": str(speaker), "value": content}:
+            return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": content}
+    return turn
 
 
 def _parse(text: str) -> dict[str, Any] | None:

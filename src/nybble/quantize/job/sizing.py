@@ -12,6 +12,7 @@ from nybble.quantize.outputs.gguf import GgufOutput
 from nybble.quantize.sizing.choosing import Chooser
 from nybble.quantize.sizing.measuring import measure_losses
 from nybble.quantize.source import Source
+from nybble.reporting import say_once
 
 
 def sized_output(
@@ -19,7 +20,9 @@ def sized_output(
 ) -> GgufOutput:
     if not work.mix.exists():
         losses = {}
-        if not chooser.all_fit:
+        if chooser.all_fit:
+            say_once("every matrix fits as Q8_0, the most accurate type, so the file is smaller.")
+        else:
             losses = measure_losses(
                 source, chooser.candidates, config.method, windows, work.scratch, config.threads
             )

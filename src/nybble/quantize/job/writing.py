@@ -32,9 +32,10 @@ def write_windows(config: QuantizeConfig, source: Source, encoder: Encoder) -> W
     """The held-out windows depend only on the seed, so the reports of all methods compare."""
     kinds = _encode_seed_texts(encoder, random.Random(config.seed))
     numbers = [*range(N_HELD_OUT, N_HELD_OUT + config.n_windows), *range(N_HELD_OUT)]
+    n_tokens = len(numbers) * encoder.n_tokens
     with silence():  # A notice of quantizing on load would seem to be about the output.
         llm = LLM(config.model, threads=config.threads, context=encoder.n_tokens, lora=config.lora)
-    with llm, progress("Writing text", len(numbers) * encoder.n_tokens, "tokens") as advance:
+    with llm, progress("Preparing: writing text", n_tokens, "tokens") as advance:
         writer = _TextWriter(llm, encoder, kinds, config.seed, advance)
         return np.array(asyncio.run(writer.windows(numbers)), np.int32).reshape(len(numbers), -1)
 

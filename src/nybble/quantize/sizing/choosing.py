@@ -87,7 +87,7 @@ class Chooser:
 
 
 def describe_types(kinds: Mapping[str, str]) -> str:
-    """A line for each kind of tensor, with the layers that have each type."""
+    """A line for each kind of tensor, with the layers that have each type, and then a key."""
     layers: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for name, kind in sorted(kinds.items(), key=lambda item: _bits(item[1])):
         words = name.removesuffix(".weight").split(".")
@@ -96,10 +96,13 @@ def describe_types(kinds: Mapping[str, str]) -> str:
         else:
             layers[".".join(words)][kind] = []
     width = max(map(len, layers), default=0)
-    return "".join(
+    lines = "".join(
         f"  {name:{width}}  {'; '.join(kind + _ranges(each) for kind, each in by_kind.items())}\n"
         for name, by_kind in sorted(layers.items())
     )
+    used = sorted(dict.fromkeys(kinds.values()), key=_bits)
+    key = ", ".join(f"{kind} {_bits(kind):.3g}" for kind in used)
+    return f"types, by layer:\n{lines}bits of each type: {key}\n"
 
 
 def _ranges(layers: list[int]) -> str:

@@ -87,7 +87,7 @@ class _Pass:
         sizes = list(map(self._n_weights, stages))
         probed = _probed_branches(stages, sizes)
         buffers: Buffers = {}
-        with progress("Measuring", sum(sizes), "weights") as advance:
+        with progress("Preparing: choosing types", sum(sizes), "weights") as advance:
             for number, stage in enumerate(stages):
                 branch = Branch(stage, self._kinds.__contains__, self._executor)
                 before, buffers = buffers, branch.observe(self._windows, buffers)
