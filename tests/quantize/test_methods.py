@@ -21,6 +21,7 @@ from nybble.quantize.calibrating.reference import apply_head
 from nybble.quantize.coded import Coded, GridName
 from nybble.quantize.grids import decode
 from nybble.quantize.methods.folding import Change, FoldedLayer, find_channels, foldable_weights
+from nybble.quantize.methods.scales import balance
 from nybble.quantize.quantizer import METHODS, Quantizer
 from nybble.quantize.source import read_source
 
@@ -134,6 +135,23 @@ def test_changing_channels_leaves_the_logits(case, name, tmp_path):
     assert name == "inkling" or any(layer.inputs for layer in layers)
     logits = logits_of(source, layers, FoldedLayer.rows, tmp_path)
     assert relative_error(logits, expected) < FLOAT_TOLERANCE
+
+
+def test_outliers_are_smoothed_as_far_as_the_weights_are_fine(case, tmp_path):
+    (source, _), rng = case("mistral"), np.random.default_rng(0)
+    channels = next(find_channels(lower(source)[1], foldable_weights(source, bool)))
+    weights = np.concatenate([read_floats(each) for each in channels.consumers])
+    x = rng.standard_normal((1000, weights.shape[1]), np.float32)
+    x[:, 3] += 60  # A real outlier is large in every token.
+
+    def error_of_8_bits(by):
+        steps = np.abs(x / by).max(axis=1, keepdims=True) / 127
+        return np.square((np.rint(x / by / steps) * steps * by - x) @ weights.T).sum()
+
+    with executor.ParallelExecutor(tmp_path, 1) as pool:
+        coarse, fine = (balance(channels, x, n_levels, pool).scales for n_levels in (2, 32))
+    assert error_of_8_bits(fine) < error_of_8_bits(coarse) / 4
+    np.testing.assert_array_equal(np.flatnonzero(coarse != fine), [3])
 
 
 @pytest.mark.parametrize("name", ["mistral", "mixtral"])

@@ -20,7 +20,7 @@ from nybble.quantize.job import running, sizing
 from nybble.quantize.job.config import read_config
 from nybble.quantize.job.folder import WorkFolder
 from nybble.quantize.job.store import Store
-from nybble.quantize.sizing.choosing import describe_types
+from nybble.quantize.sizing.choosing import Chooser, describe_types
 from nybble.quantize.sizing.knapsack import Option, solve
 from nybble.quantize.sizing.measuring import measure_losses, stack_of
 from nybble.quantize.source import Part, read_source
@@ -102,6 +102,31 @@ def test_measured_losses_follow_the_real_kl(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_head_with_outliers_in_its_inputs_gets_short_blocks(tmp_path):
+    """llama.cpp gives one step to 256 inputs of Q6_K, and to 32 of Q5_1 or Q8_0."""
+
+    def edit(tensors):
+        tensors["model.norm.weight"][3] *= 100
+        tensors["lm_head.weight"][:, 3] /= 100
+
+    windows = np.random.default_rng(0).integers(0, 256, (4, N_TOKENS), np.int32)
+    folder, head = tiny_llama(tmp_path / "model", hidden_size=256, edit=edit), Part(None, "head")
+    with LLM(folder, quant="none") as llm:
+        exact = np.concatenate([llm.logits(each) for each in windows.tolist()]).astype(float)
+    with open_checkpoint(folder) as checkpoint:
+        source = read_source(checkpoint)
+        weights = source.matrices[head].to_float32().astype(float)
+        candidates = Chooser(source, "best", 10**9).candidates
+        losses = measure_losses(source, {head: candidates[head]}, "best", windows, tmp_path, 1)
+    hidden = np.linalg.lstsq(weights, exact.T)[0].T
+    steps = np.abs(hidden).max(axis=1, keepdims=True) / 127
+    real = kl(exact, np.rint(hidden / steps) * steps @ weights.T)
+    assert 0.7 * real < losses[head]["Q6_K"] < 1.4 * real
+    assert losses[head]["Q5_1"] < losses[head]["Q6_K"] / 2
+    assert "Q5_1" not in candidates[Part(0, "up")]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen4", "gemma4 e", "glm hybrid", "granite experts hybrid"])
 def test_every_matrix_and_table_of_a_family_is_measured(tmp_path, name):
     windows = np.random.default_rng(0).integers(0, 256, (2, N_TOKENS), np.int32)
@@ -151,7 +176,7 @@ def types_in(path):
 @pytest.mark.slow
 def test_the_least_size_works_as_it_is_printed(job, tmp_path):
     with pytest.raises(OptionError, match="does not fit in 9 B") as refusal:
-        job("9")
+        job("9B")
     assert not list(tmp_path.iterdir())
     least = job(re.search(r"--size (\S+)\.$", str(refusal.value))[1], method="rtn")
     n_bytes = least.stat().st_size

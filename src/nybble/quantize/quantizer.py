@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from threading import Lock
 from typing import Any
 
@@ -164,7 +165,8 @@ class Quantizer:
             first = channels.consumers[0]
             inputs, grid = ideals[first].inputs, self._grids[first]
             if self._method == "best":
-                layer.fold(channels, scales.balance(channels, inputs, self._executor))
+                n_levels = fmean(2 ** self._grids[each].bits for each in channels.consumers)
+                layer.fold(channels, scales.balance(channels, inputs, n_levels, self._executor))
             elif channels.can_scale:
                 layer.fold(channels, scales.search(channels, inputs, grid, self._executor))
 

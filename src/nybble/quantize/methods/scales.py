@@ -20,14 +20,22 @@ _WIDEST = 32  # the most that a scale may differ from 1, which keeps norms well 
 _SAMPLE_ROWS, _SAMPLE_TOKENS = 512, 1024
 # Feedback cancels most of a loud channel's error, so it needs less help than AWQ gives it.
 _FEEDBACK_STRENGTH = 0.25
+# A channel is an outlier at this many times the median's size, over the weights' number of levels.
+_OUTLIER, _LEAST_OUTLIER = 110, 2
 
 
-def balance(channels: Channels, inputs: Floats, executor: ParallelExecutor) -> Change:
-    """For error feedback, where a search costs too much. The largest channels come first."""
+def balance(
+    channels: Channels, inputs: Floats, n_levels: float, executor: ParallelExecutor
+) -> Change:
+    """For error feedback, where a search costs too much. The largest channels come first.
+
+    `n_levels` is the mean over the consumers' grids.
+    """
     energies, weight_energies = _energies(channels, inputs, executor)
     scales = np.ones_like(energies)
     if channels.can_scale:
         scales = feedback_scales(energies, weight_energies)
+        scales = _smoothed(scales, channels, inputs, max(_LEAST_OUTLIER, _OUTLIER / n_levels))
     if not channels.can_reorder:
         return Change(scales)
     return Change(scales, np.argsort(-weight_energies * scales**2, kind="stable"))
@@ -37,13 +45,30 @@ def feedback_scales(energies: Floats, weight_energies: Floats) -> Floats:
     return _scales(energies, weight_energies, _FEEDBACK_STRENGTH, 1)
 
 
+def _smoothed(scales: Floats, channels: Channels, inputs: Floats, limit: float) -> Floats:
+    """Engines round activations to 8 bits, and llama.cpp gives one step to 256 of them.
+
+    A few outliers can then cost more than rounding the weights does. As in SmoothQuant, the root of
+    their excess moves into the weights. Each token counts alike, since it has steps of its own.
+    """
+    squares = np.square(_sample_tokens(inputs))
+    shares = channels.pool((squares / floored(squares.sum(axis=1))[:, None]).sum(axis=0))
+    sizes = np.sqrt(floored(shares)) / scales
+    excess = np.maximum(1, sizes / (limit * np.median(sizes)))
+    return np.minimum(scales * np.sqrt(excess), _WIDEST).astype(np.float32)
+
+
+def _sample_tokens(inputs: Floats) -> Floats:
+    return inputs[:: max(1, len(inputs) // _SAMPLE_TOKENS) | 1]  # An odd step meets every position.
+
+
 def search(channels: Channels, inputs: Floats, grid: Grid, executor: ParallelExecutor) -> Change:
     """AWQ's way: the strengths that give the least error in the outputs, judged on a sample."""
     energies, weight_energies = _energies(channels, inputs, executor)
     tensors = channels.consumers
     step = max(1, sum(tensor.shape[0] for tensor in tensors) // _SAMPLE_ROWS)
     weights = np.concatenate([read_floats(tensor, np.s_[::step]) for tensor in tensors])
-    x = inputs[:: max(1, len(inputs) // _SAMPLE_TOKENS) | 1]  # odd, to meet every position
+    x = _sample_tokens(inputs)
     importance = floored(np.einsum("ij,ij->j", x, x))
     candidates = [_scales(energies, weight_energies, *pair) for pair in _STRENGTHS]
 

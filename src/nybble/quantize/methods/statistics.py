@@ -10,7 +10,7 @@ from nybble.quantize.calibrating.products import sum_products
 from nybble.quantize.grids.kinds import Floats
 
 _LEAST_DAMPING = 0.003  # keeps the factor sound in float32
-_MEDIAN_DAMPING = 0.5
+_MEDIAN_DAMPING, _MEDIAN_GROWTH = 0.4, 7
 _PRIOR_TOKENS = 32
 
 
@@ -32,13 +32,15 @@ def damped_diagonal(hessian: Floats, n_tokens: float) -> Floats:
     """The fewer tokens there are for each input, the more of the correlations are chance.
 
     A share of the median covers inputs that other kinds of text use more. The usual share of the
-    mean would let a few huge inputs drown the rest.
+    mean would let a few huge inputs drown the rest. That share grows too where tokens are scarce,
+    or a refit would learn the calibration text's own errors and hide them from the later layers.
     """
     energies = floored(hessian.diagonal())
-    own_share = _LEAST_DAMPING + len(hessian) / max(n_tokens, 1)
+    scarcity = len(hessian) / max(n_tokens, 1)
+    own_share, median_share = _LEAST_DAMPING + scarcity, _MEDIAN_DAMPING + _MEDIAN_GROWTH * scarcity
     doubt = _PRIOR_TOKENS / (_PRIOR_TOKENS + n_tokens)  # A few tokens say little even of sizes.
     expected = (1 - doubt) * energies + doubt * float(energies.mean())
-    damping = own_share * expected + _MEDIAN_DAMPING * float(np.median(energies))
+    damping = own_share * expected + median_share * float(np.median(energies))
     return np.asarray(energies + damping, np.float32)
 
 

@@ -26,7 +26,8 @@ _HANDICAPS = {
     **dict.fromkeys(("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"), 1),
     **dict.fromkeys(("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"), 1),
 }
-# Where the K-quants fit, they lose less than these in as many bytes or fewer.
+# Where the K-quants fit, they lose less than these in as many bytes or fewer. The head keeps them,
+# since llama.cpp rounds its inputs more finely for them.
 _ONLY_FOR_SHORT_BLOCKS = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL")
 
 
@@ -37,7 +38,10 @@ class Chooser:
         output = GgufOutput(source, "Q8_0", method)
         self._output, self._size = output, size
         self._tensors = [each for each in output.tensors if output.grid(each.parts[0])]
-        self._kinds = [_candidates(each.shape[-1]) for each in self._tensors]
+        (head,) = map(source.part_of, source.plan.linears[-1].matrices())
+        self._kinds = [
+            _candidates(each.shape[-1], is_head=head in each.parts) for each in self._tensors
+        ]
         self.candidates = {
             stack_of(part): kinds
             for tensor, kinds in zip(self._tensors, self._kinds, strict=True)
@@ -112,10 +116,10 @@ def _ranges(layers: list[int]) -> str:
     return f" in {','.join(runs)}" if layers else ""
 
 
-def _candidates(n_in: int) -> list[str]:
+def _candidates(n_in: int, *, is_head: bool) -> list[str]:
     """From the smallest to the largest."""
     kinds = [kind for kind in _HANDICAPS if n_in % BLOCKS[kind].n_weights == 0]
-    if "Q4_K" in kinds:
+    if "Q4_K" in kinds and not is_head:
         kinds = [kind for kind in kinds if kind not in _ONLY_FOR_SHORT_BLOCKS]
     return sorted(kinds, key=_bits)
 

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble.checkpoints import Tensor
+from nybble.checkpoints.tensor import BLOCKS
 from nybble.quantize.calibrating.executor import ParallelExecutor
 from nybble.quantize.calibrating.forward import Site
 from nybble.quantize.calibrating.lowering import Stage, lower
@@ -29,6 +30,7 @@ from nybble.quantize.sizing.noise import (
     Errors,
     Powers,
     mean_squares,
+    rounded_inputs,
     site_errors,
     table_errors,
 )
@@ -161,7 +163,12 @@ class _Pass:
         head = self._source.plan.linears[-1]
         (matrix,), hidden = head.matrices(), buffers[head.source]
         noisy = [each[head.source] for each in self._probes.values()]
-        of_head, *of_probes = divergences(head, hidden, noisy, self._probed.size, self._executor)
+        # llama.cpp rounds a matrix's inputs in the blocks of its type. Scales are not folded into
+        # the head's, so their outliers can cost more than its weights' errors do.
+        blocks = sorted({BLOCKS[kind].n_weights for kind in self._kinds.get(matrix, ())})
+        noisy += [rounded_inputs(hidden[: self._probed.size], size) for size in blocks]
+        of_head, *others = divergences(head, hidden, noisy, self._probed.size, self._executor)
+        of_probes, of_blocks = others[: len(self._probes)], others[len(self._probes) :]
         losses: Losses = {}
 
         def add(stack: Part, gain: float, powers: Powers) -> None:
@@ -172,6 +179,11 @@ class _Pass:
         if matrix in self._kinds:
             errors = self._errors({matrix: Site((matrix,), hidden)})[matrix]
             add(self._stacks[matrix], _typical(self._by_window(of_head)), errors.in_products)
+            by_block = dict(
+                zip(blocks, map(_typical, map(self._by_window, of_blocks)), strict=True)
+            )
+            of_inputs = {kind: by_block[BLOCKS[kind].n_weights] for kind in self._kinds[matrix]}
+            add(self._stacks[matrix], 1, of_inputs)
             tied[matrix] = errors.in_weights
         gains = {}
         for name, kl in zip(self._probes, of_probes, strict=True):

@@ -48,6 +48,13 @@ def with_noise(rows: Floats, powers: Floats | float, seed: list[int]) -> Floats:
     return noise
 
 
+def rounded_inputs(inputs: Floats, block_size: int) -> Floats:
+    """In 8 bits, with a step for each block."""
+    blocks = inputs.reshape(-1, block_size)
+    steps = np.maximum(np.abs(blocks).max(axis=1, keepdims=True) / 127, np.float32(1e-30))
+    return np.reshape(np.rint(blocks / steps) * steps, inputs.shape)
+
+
 def mean_squares(rows: Floats) -> Floats:
     return np.asarray(np.einsum("ij,ij->i", rows, rows) / rows.shape[1])
 
