@@ -32,8 +32,8 @@ def damped_diagonal(hessian: Floats, n_tokens: float) -> Floats:
     """The fewer tokens there are for each input, the more of the correlations are chance.
 
     A share of the median covers inputs that other kinds of text use more. The usual share of the
-    mean would let a few huge inputs drown the rest. That share grows too where tokens are scarce,
-    or a refit would learn the calibration text's own errors and hide them from the later layers.
+    mean would let a few huge inputs drown the rest. The median's share grows where tokens are
+    scarce, or a refit would learn the calibration text's own errors and hide them from later ones.
     """
     energies = floored(hessian.diagonal())
     scarcity = len(hessian) / max(n_tokens, 1)
